@@ -1,0 +1,79 @@
+"""What `from_pretrained` must not let pass, and what it must initialise, in a patched model."""
+
+import warnings
+from collections.abc import Collection
+from typing import Any
+
+from ..config import DropAutConfig
+from ..errors import DropAutError
+from ..layers import AutoDropout
+from .configs import came_with_checkpoint, read_record
+from .install import SLOT
+from .resolve import backbone_path, lookup
+
+_HEAD_DEPENDENT = ("pooler", "mask_token")  # backbone tensors that only some task heads build
+
+
+def finish_loading(model: Any, info: Any) -> None:
+    """Check the tensors against a patched checkpoint, or start the sites afresh on a stock one."""
+    layers = {path: module for path, module in model.named_modules() if isinstance(module, AutoDropout)}
+    ours = {f"{path}.{name}" for path, layer in layers.items() for name in layer.state_dict()}
+    missing, resized = set(info.missing_keys), {key for key, *_ in info.mismatched_keys}
+    stray = {key for key in info.unexpected_keys if _has_host(model, key)}
+    if stray:
+        raise DropAutError(
+            f"The checkpoint has dropout sites that this config lacks: {_listed(stray)}. "
+            "Load it with its own config. To patch it differently, call export_plain on it first."
+        )
+    if (came_with_checkpoint(model.config) or ours - missing) and (lost := _required(model, missing)):
+        raise DropAutError(
+            f"Tensors are missing from this patched checkpoint: {_listed(lost)}. "
+            "Load it with its own config, or restore the weights file if it is damaged."
+        )
+    for path, layer in layers.items():
+        new = {key.removeprefix(f"{path}.") for key in missing | resized if key.startswith(f"{path}.")}
+        if resized:  # the vectors were fitted to other weights
+            new.add("scale")
+        layer.reset_parameters(new)
+        if not layer.gate.is_meta:
+            layer.check_gate(layer.gate)
+    if ours <= missing:
+        warn_if_outputs_change(read_record(model.config).settings)
+    info.missing_keys -= ours  # new sites on a stock checkpoint are what the user asked for
+
+
+def warn_if_outputs_change(settings: DropAutConfig | None) -> None:
+    """For patching weights that are already trained."""
+    if settings and settings.mode == "paper":
+        when = "inference" if settings.scaling == "test" else "training"
+        warnings.warn(
+            f"mode='paper' starts with drop rates near 0.5, which changes this pretrained model's outputs in {when}. "
+            "The default mode starts from the model's own rates and leaves its predictions unchanged.",
+            stacklevel=3,
+        )
+
+
+def _has_host(model: Any, key: str) -> bool:
+    """Whether the key is a site's, on a module that this model has. Another task head's site is not."""
+    host, slot, _ = key.partition(f".{SLOT}.")
+    prefix = model.base_model_prefix
+    paths = (host, host.removeprefix(f"{prefix}."), f"{prefix}.{host}")
+    return bool(slot) and any(lookup(model, path) is not None for path in paths)
+
+
+def _required(model: Any, missing: Collection[str]) -> list[str]:
+    """Everything for the class that was saved, and the backbone for a class with another head."""
+    if model.config.architectures == [type(model).__name__] and came_with_checkpoint(model.config):
+        return [key for key in missing if "pooler" not in key or backbone_path(model)]
+    return [key for key in missing if _in_backbone(model, key) and not any(part in key for part in _HEAD_DEPENDENT)]
+
+
+def _in_backbone(model: Any, key: str) -> bool:
+    classifier = getattr(model.base_model, "pretrained_cfg", {}).get("classifier")  # timm keeps it in the backbone
+    backbone = backbone_path(model)
+    return not backbone or (key.startswith(f"{backbone}.") and not key.startswith(f"{backbone}.{classifier}."))
+
+
+def _listed(keys: Collection[str]) -> str:
+    shown = ", ".join(sorted(keys)[:3])
+    return shown if len(keys) <= 3 else f"{shown} and {len(keys) - 3} more"

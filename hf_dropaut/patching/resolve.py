@@ -1,0 +1,135 @@
+"""Turning an architecture's table row into the sites of one model."""
+
+from collections.abc import Iterator
+from fnmatch import fnmatchcase
+from typing import Any
+
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from ..errors import DropAutError
+from .sites import HEAD, Site, join
+from .table import TIMM_ROWS, TRANSFORMERS_ROWS, Blocks, Row, Rule
+
+TIMM_WRAPPER = "timm_wrapper"
+CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
+CHANNELS_FIRST = (*CONVOLUTIONS, nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.GroupNorm)
+
+
+class _AbsentError(LookupError):
+    """A path in the row does not exist in this model."""
+
+
+def table_sites(model: nn.Module) -> list[Site] | None:
+    """Every site of the model in forward order, or None if no row fits it."""
+    row, backbone, head_root = _row_of(model)
+    if row is None:
+        return None
+    sites: list[Site] = []
+    try:
+        for rule, scope, name in _backbone_rules(model, row, backbone):
+            if not rule.optional or _exists(model, scope, rule.after or rule.before):
+                sites.append(_site(model, rule, scope, name, len(sites)))
+    except _AbsentError:  # a variant of the architecture with other blocks
+        return None
+    for rule in row.heads:
+        is_new = all(site.name != rule.name for site in sites)
+        if is_new and isinstance(lookup(model, join(head_root, rule.before or "")), nn.Linear):
+            sites.append(_site(model, rule, head_root, rule.name, len(sites)))
+    return sites
+
+
+def required_table_sites(model: nn.Module) -> list[Site]:
+    sites = table_sites(model)
+    if sites is None:
+        raise DropAutError(
+            f"{type(model).__name__} is not among the known architectures. "
+            "Call patch_model(model, example_inputs=batch), which finds its dropout modules by running it once."
+        )
+    return sites
+
+
+def backbone_path(model: Any) -> str:
+    """The path of `base_model`, which is empty for a model without a task head."""
+    return model.base_model_prefix if model.base_model is not model else ""
+
+
+def lookup(model: nn.Module, path: str) -> Any:
+    """The module or parameter at `path`, or None."""
+    found: Any = model
+    for name in filter(None, path.split(".")):
+        found = getattr(found, name, None)
+    return found
+
+
+def _row_of(model: Any) -> tuple[Row | None, str, str]:
+    if not isinstance(model, PreTrainedModel):
+        return _timm_row(model), "", ""
+    if model.config.model_type == TIMM_WRAPPER:
+        return _timm_row(model.timm_model), "timm_model", "timm_model"
+    return TRANSFORMERS_ROWS.get(model.config.model_type), backbone_path(model), ""
+
+
+def _timm_row(model: nn.Module) -> Row | None:
+    return TIMM_ROWS.get(type(model).__name__) if type(model).__module__.startswith("timm.") else None
+
+
+def _backbone_rules(model: nn.Module, row: Row, backbone: str) -> Iterator[tuple[Rule, str, str]]:
+    """Each rule, the path it is relative to, and the name of its site."""
+    for entry in row.backbone:
+        if isinstance(entry, Blocks):
+            pattern = join(backbone, entry.pattern)
+            paths = (path for path, _ in model.named_modules() if path.count(".") == pattern.count("."))
+            for index, block in enumerate(path for path in paths if fnmatchcase(path, pattern)):
+                yield from ((rule, block, f"{entry.name}.{index}.{rule.name}") for rule in entry.rules)
+        else:
+            yield entry, backbone, entry.name
+
+
+def _exists(model: nn.Module, scope: str, path: str | None) -> bool:
+    return lookup(model, join(scope, path or "")) is not None
+
+
+def _choose(model: nn.Module, scope: str, options: str | None) -> str | None:
+    if options is None:
+        return None
+    *preferred, last = options.split("|")
+    for option in preferred:
+        if not isinstance(lookup(model, join(scope, option)), nn.Identity | None):
+            return join(scope, option)
+    if last and not _exists(model, scope, last):
+        raise _AbsentError(join(scope, last))
+    return join(scope, last) if last else None
+
+
+def _site(model: nn.Module, rule: Rule, scope: str, name: str, order: int) -> Site:
+    path = _choose(model, scope, rule.after or rule.before) or ""
+    dropout = _choose(model, scope, rule.dropout) or path
+    sink = path if rule.before and not rule.feeds_block else None
+    source = tuple(filter(None, (_choose(model, scope, options) for options in rule.source)))
+    producer = lookup(model, source[0]) if source else None
+    return Site(
+        name=name,
+        order=order,
+        path=path,
+        side="input" if rule.before else "output",
+        width=lookup(model, sink).in_features if sink else _output_width(producer),
+        dim=1 if isinstance(producer, CHANNELS_FIRST) else -1,
+        dropout=dropout if isinstance(lookup(model, dropout), nn.Dropout) else None,
+        sink=sink,
+        source=source,
+        head=name == HEAD,
+    )
+
+
+def _output_width(producer: Any) -> int:
+    if isinstance(producer, Tensor):
+        return producer.shape[-1]
+    if isinstance(producer, nn.Linear):  # a quantised weight has another shape
+        return producer.out_features
+    return producer.weight.shape[output_axis(producer)]
+
+
+def output_axis(module: nn.Module) -> int:
+    """The axis of a module's weight that runs over its output features. GPT-2's Conv1D is stored transposed."""
+    return 1 if isinstance(module, nn.Embedding) or type(module).__name__ == "Conv1D" else 0

@@ -1,0 +1,218 @@
+"""One row per architecture: where its dropout sites are.
+
+In a path, "a|b" is the first of the two that exists, and "a|" may be absent.
+"""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Rule:
+    """Drop the output of `after` or the input of `before`. The other fields are those of `Site`.
+
+    A rule whose `after` is a dropout module stands in for that module, and `before` is also the sink.
+    """
+
+    name: str
+    after: str | None = None
+    before: str | None = None
+    dropout: str | None = None
+    source: tuple[str, ...] = ()
+    feeds_block: bool = False  # `before` is a whole block, which cannot absorb a vector
+    optional: bool = False
+
+
+@dataclass(frozen=True)
+class Blocks:
+    """Rules that hold inside every module that `pattern` matches."""
+
+    pattern: str
+    rules: tuple[Rule, ...]
+    name: str = "blocks"
+
+
+@dataclass(frozen=True)
+class Row:
+    """`backbone` is relative to `base_model`. Of `heads`, relative to the whole model, those that exist are used."""
+
+    backbone: tuple[Rule | Blocks, ...]
+    heads: tuple[Rule, ...]
+
+
+def _head(before: str, dropout: str | None = None, source: tuple[str, ...] = ()) -> Rule:
+    return Rule("head", before=before, dropout=dropout, source=source)
+
+
+def _two_layer_head(module: str) -> tuple[Rule, ...]:
+    """A head that calls one dropout module before each of its two layers."""
+    return (
+        Rule("pooler", before=f"{module}.dense", dropout=f"{module}.dropout"),
+        _head(f"{module}.out_proj", f"{module}.dropout"),
+    )
+
+
+def _t5_stack(stack: str, *sublayers: tuple[str, str]) -> tuple[Rule | Blocks, ...]:
+    rules = tuple(Rule(name, f"layer.{i}.dropout", source=(f"layer.{i}.{last}",)) for i, (name, last) in enumerate(sublayers))
+    norm, dropout, optional = f"{stack}.final_layer_norm", f"{stack}.dropout", stack == "decoder"
+    return (
+        Rule(
+            f"{stack}.embeddings",
+            before=f"{stack}.block.0",
+            dropout=dropout,
+            source=(f"{stack}.embed_tokens",),
+            feeds_block=True,
+            optional=optional,
+        ),
+        Blocks(f"{stack}.block.*", rules, f"{stack}.blocks"),
+        Rule(f"{stack}.output", norm, dropout=dropout, source=(norm,), optional=optional),
+    )
+
+
+_CLASSIFIER = _head("classifier", "dropout|")
+_SPANS = _head("qa_outputs", "dropout|")
+_NORMED_EMBEDDINGS = Rule("embeddings", "embeddings.dropout", source=("embeddings.LayerNorm",))
+_BERT_BACKBONE = (
+    _NORMED_EMBEDDINGS,
+    Blocks(
+        "encoder.layer.*",
+        (
+            Rule("attention", "attention.output.dropout", source=("attention.output.dense",)),
+            Rule("cross_attention", "crossattention.output.dropout", source=("crossattention.output.dense",), optional=True),
+            Rule("mlp", "output.dropout", source=("output.dense",)),
+        ),
+    ),
+)
+_BERT = Row(
+    _BERT_BACKBONE,
+    (_CLASSIFIER, _SPANS, _head("cls.predictions.decoder", source=("cls.predictions.transform.LayerNorm",))),
+)
+_ROBERTA = Row(
+    _BERT_BACKBONE,
+    (*_two_layer_head("classifier"), _CLASSIFIER, _SPANS, _head("lm_head.decoder", source=("lm_head.layer_norm",))),
+)
+
+_PATCH_EMBEDDINGS = Rule(
+    "embeddings",
+    "embeddings.dropout",
+    source=(
+        "embeddings.cls_token",
+        "embeddings.distillation_token|",
+        "embeddings.mask_token|",
+        "embeddings.position_embeddings",
+        "embeddings.patch_embeddings.projection",
+    ),
+)
+# These blocks call one dropout module twice, so the two sites hang on the branches themselves.
+_VIT_BRANCHES = (
+    Rule("attention", "attention", dropout="dropout", source=("attention.o_proj",)),
+    Rule("mlp", "mlp", dropout="dropout", source=("mlp.fc2",)),
+)
+_VIT = Row((_PATCH_EMBEDDINGS, Blocks("layers.*", _VIT_BRANCHES)), (_CLASSIFIER,))
+
+# By `config.model_type`.
+TRANSFORMERS_ROWS = {
+    "bert": _BERT,
+    "roberta": _ROBERTA,
+    "xlm-roberta": _ROBERTA,
+    "deberta-v2": Row(_BERT_BACKBONE, (_CLASSIFIER, _SPANS)),
+    "distilbert": Row(
+        (
+            _NORMED_EMBEDDINGS,
+            Blocks(
+                "transformer.layer.*",
+                (
+                    Rule("attention", "attention", source=("attention.out_lin",)),
+                    Rule("mlp", "ffn.dropout", source=("ffn.lin2",)),
+                ),
+            ),
+        ),
+        (_CLASSIFIER, _SPANS, _head("vocab_projector", source=("vocab_layer_norm",))),
+    ),
+    "modernbert": Row(
+        (
+            Rule("embeddings", "embeddings.drop", source=("embeddings.norm",)),
+            Blocks(
+                "layers.*",
+                (Rule("attention", "attn.out_drop", source=("attn.Wo",)), Rule("mlp", "mlp", source=("mlp.Wo",))),
+            ),
+        ),
+        (_head("classifier", "drop"), _head("decoder", source=("head.norm",))),
+    ),
+    "gpt2": Row(
+        (
+            Rule("embeddings", "drop", source=("wte", "wpe")),
+            Blocks(
+                "h.*",
+                (
+                    Rule("attention", "attn.resid_dropout", source=("attn.c_proj",)),
+                    Rule("mlp", "mlp.dropout", source=("mlp.c_proj",)),
+                ),
+            ),
+        ),
+        (_head("score"), _CLASSIFIER, _SPANS, _head("lm_head", source=("transformer.ln_f",))),
+    ),
+    "t5": Row(
+        (
+            *_t5_stack("encoder", ("attention", "SelfAttention.o"), ("mlp", "DenseReluDense.wo")),
+            *_t5_stack(
+                "decoder",
+                ("attention", "SelfAttention.o"),
+                ("cross_attention", "EncDecAttention.o"),
+                ("mlp", "DenseReluDense.wo"),
+            ),
+        ),
+        (*_two_layer_head("classification_head"), _CLASSIFIER),
+    ),
+    "vit": _VIT,
+    "deit": _VIT,
+    "dinov2": Row(
+        (
+            _PATCH_EMBEDDINGS,
+            Blocks(
+                "encoder.layer.*",
+                (
+                    Rule("attention", "layer_scale1", source=("layer_scale1.lambda1",)),
+                    Rule("mlp", "layer_scale2", source=("layer_scale2.lambda1",)),
+                ),
+            ),
+        ),
+        (_CLASSIFIER,),
+    ),
+    "swin": Row(
+        (
+            Rule(
+                "embeddings",
+                "embeddings.dropout",
+                source=("embeddings.norm", "embeddings.mask_token|", "embeddings.position_embeddings|"),
+            ),
+            Blocks("encoder.layers.*.blocks.*", _VIT_BRANCHES),
+        ),
+        (_CLASSIFIER,),
+    ),
+}
+
+# By class name. Here the heads are relative to the timm model, too.
+TIMM_ROWS = {
+    "VisionTransformer": Row(
+        (
+            Rule(
+                "embeddings",
+                "pos_drop",
+                source=("pos_embed", "cls_token|", "reg_token|", "patch_embed.norm|patch_embed.proj"),
+            ),
+            Blocks(
+                "blocks.*",
+                (
+                    Rule("attention", "attn.proj_drop", source=("attn.proj",)),
+                    Rule("mlp", "mlp.drop2", source=("mlp.fc2",)),
+                ),
+            ),
+        ),
+        (_head("head", "head_drop"),),
+    ),
+    "ResNet": Row((Blocks("layer?.*", (Rule("conv", "bn3|bn2", source=("bn3|bn2",)),)),), (_head("fc"),)),
+    "ConvNeXt": Row(
+        (Blocks("stages.*.blocks.*", (Rule("mlp", "mlp.drop2", source=("mlp.fc2",)),)),),
+        (_head("head.fc", "head.drop"),),
+    ),
+}
