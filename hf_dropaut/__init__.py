@@ -3,8 +3,10 @@
 Importing this package also lets the Auto classes and `pipeline()` load patched models.
 """
 
+from .callback import DropAutCallback
 from .config import DropAutConfig
 from .errors import DropAutError
+from .inference import export_plain, fit_scale_vectors, mc_predict
 from .layers import BottleneckDropAut, DropAut, UnitsDropAut
 from .patching import patch_config, patch_model
 from .steering import RateSteering, drop_rates
@@ -14,11 +16,15 @@ __version__ = "0.1.0"
 __all__ = [
     "BottleneckDropAut",
     "DropAut",
+    "DropAutCallback",
     "DropAutConfig",
     "DropAutError",
     "RateSteering",
     "UnitsDropAut",
     "drop_rates",
+    "export_plain",
+    "fit_scale_vectors",
+    "mc_predict",
     "patch_config",
     "patch_model",
 ]

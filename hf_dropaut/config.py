@@ -108,9 +108,7 @@ def _checked_range(constraint: Any) -> tuple[float, float]:
     if not (0 <= low <= 1 and 0 <= high <= 1):
         raise DropAutError(f"constraint={constraint!r}: give two drop rates from 0 to 1, such as (0.0, 0.2).")
     if low > high:
-        raise DropAutError(
-            f"constraint={(low, high)}: the lower bound exceeds the upper. Did you mean {(high, low)}?"
-        )
+        raise DropAutError(f"constraint={(low, high)}: the lower bound exceeds the upper. Did you mean {(high, low)}?")
     if low == 1:
         raise DropAutError(f"constraint={(low, high)} would drop every unit. Use a lower bound under 1.")
     return low, high

@@ -1,5 +1,13 @@
-"""The one exception for bad input."""
+"""The exceptions that the command line reports in one line."""
 
 
 class DropAutError(ValueError):
     """A mistake that the caller can mend. The message names the cause and the remedy."""
+
+
+class TrainingStoppedError(RuntimeError):
+    """The run ended early. The message says what was kept."""
+
+    def __init__(self, message: str, exit_code: int = 1) -> None:
+        super().__init__(message)
+        self.exit_code = exit_code

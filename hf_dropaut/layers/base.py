@@ -45,6 +45,7 @@ class AutoDropout(nn.Module):
         low, high = settings.rate_range
         self.bounds = (min(low, MAX_RATE), min(high, MAX_RATE))
         self.site: Any = None  # where `patching` put this layer
+        self.holds_scale_only = False  # it was added for a scale vector, and drops as the stock model did
         self.patience: int | None = PATIENCE if self.steered else None
         self._scaled: bool | None = None  # whether `scale` differs from 1; None until it has been read
         for name, size in (("level", 1), ("scale", width), ("gate", 3)):

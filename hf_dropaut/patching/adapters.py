@@ -13,7 +13,9 @@ def keep_sites_in_adapters(model: Any, configs: Any) -> None:
     from peft.utils import ModulesToSaveWrapper, _set_trainable
 
     saved = tuple(f"{path}." for path, module in model.named_modules() if isinstance(module, ModulesToSaveWrapper))
-    sites = [path for path, _ in model.named_modules() if path.endswith(f".{SLOT}") and not f"{path}.".startswith(saved)]
+    sites = [
+        path for path, _ in model.named_modules() if path.endswith(f".{SLOT}") and not f"{path}.".startswith(saved)
+    ]
     for name, config in configs.items():
         # A loaded adapter is marked as in inference mode. It brings its own list, or has no tensors for the sites.
         if sites and hasattr(config, "modules_to_save") and not config.inference_mode:

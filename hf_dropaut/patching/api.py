@@ -27,7 +27,9 @@ Model = TypeVar("Model", bound=nn.Module)
 Config = TypeVar("Config")
 
 
-def patch_model(model: Model, settings: DropAutConfig | None = None, *, example_inputs: Any = None, **options: Any) -> Model:
+def patch_model(
+    model: Model, settings: DropAutConfig | None = None, *, example_inputs: Any = None, **options: Any
+) -> Model:
     """Put automatic dropout into `model`, in place, and return it. Do this before building the optimiser.
 
     On an error the model is left untouched.

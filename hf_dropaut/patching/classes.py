@@ -71,6 +71,7 @@ def patched_config_class(stock: type) -> Any:
 @cache
 def patched_model_class(stock: Any) -> Any:
     members = {name: getattr(stock, name) for name in _INTROSPECTED if hasattr(stock, name)}
+    members["model_tags"] = [*(stock.model_tags or []), MODEL_TYPE]
     if stock.config_class is not None:
         members["config_class"] = _config_class(stock.config_class)
     if not stock.can_generate():

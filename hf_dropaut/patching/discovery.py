@@ -79,7 +79,11 @@ class _Trace(TorchFunctionMode):
     def _absorbs(self, call: _Call, site: _Call, kinds: tuple[type, ...]) -> bool:
         """Whether the module is a stock one, along the site's axis, whose weight serves this call alone."""
         ndim = site.input.ndim
-        return type(call.module) in kinds and call.dim % ndim == site.dim % ndim and self.reads[id(call.module.weight)] == 1
+        return (
+            type(call.module) in kinds
+            and call.dim % ndim == site.dim % ndim
+            and self.reads[id(call.module.weight)] == 1
+        )
 
     def sink(self, site: _Call) -> str | None:
         readers = (c for c in self.layers if c.input is site.output and self._absorbs(c, site, _LINEAR_MAPS))

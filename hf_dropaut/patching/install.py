@@ -72,13 +72,14 @@ def stock_rate(model: nn.Module, site: Site) -> float:
 def make_layer(model: nn.Module, site: Site, settings: DropAutConfig | None) -> AutoDropout:
     """The site's layer. Without settings it drops exactly as the stock model does, and only holds a scale vector."""
     own = min(stock_rate(model, site), 0.999)
+    holds_scale_only = settings is None
     if settings is None:
         settings = DropAutConfig("fixed", rate=own)
     elif settings.rate is None and settings.mode != "paper" and own > 0:
         low, high = settings.constraint or (0.0, 1.0)
         settings = replace(settings, rate=min(max(own, low), high))
     layer = build_layer(site.width, settings, site.dim)
-    layer.site = site
+    layer.site, layer.holds_scale_only = site, holds_scale_only
     neighbour = _nearest_parameter(model, site.path)
     return layer if neighbour is None else layer.to(neighbour.device, neighbour.dtype)
 

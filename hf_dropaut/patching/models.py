@@ -37,7 +37,7 @@ class PatchedModel:
     def save_pretrained(self, *args: Any, **kwargs: Any) -> Any:
         """Save under the modules' present names. Trainer's resume skips the legacy names without an error."""
         install_recorded(self)  # a site goes with its module if that is replaced, and the config still lists it
-        refresh_guard(self)
+        refresh_guards(self)
         return self.stock_class.save_pretrained(self, *args, **{"save_original_format": False, **kwargs})
 
     def _adjust_missing_and_unexpected_keys(self, loading_info: Any) -> None:
@@ -95,6 +95,9 @@ def install_recorded(model: Any) -> None:
     install(model, sites, {site.name: make_layer(model, site, wanted[site.order]) for site in absent})
 
 
-def refresh_guard(model: Any) -> None:
-    changes = any(layer.gates_inference or layer.scaled for layer in named_layers(model).values())
-    model.config.dropaut = replace(read_record(model.config), changes_inference=changes).to_dict()
+def refresh_guards(model: nn.Module) -> None:
+    """Record, in the config of each patched model here, whether its stock class would now predict differently."""
+    for module in model.modules():
+        if isinstance(module, PatchedModel):
+            changes = any(layer.gates_inference or layer.scaled for layer in named_layers(module).values())
+            module.config.dropaut = replace(read_record(module.config), changes_inference=changes).to_dict()

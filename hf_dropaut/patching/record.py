@@ -50,7 +50,9 @@ class Record:
         if found:
             sites = tuple(Site(**{**site, "source": tuple(site["source"])}) for site in found["sites"])
             found = Discovered(found["architecture"], found["prefix"], sites)
-        return cls(settings and DropAutConfig(**settings), tuple(saved["scale_sites"]), found, saved["changes_inference"])
+        return cls(
+            settings and DropAutConfig(**settings), tuple(saved["scale_sites"]), found, saved["changes_inference"]
+        )
 
 
 def _as_json(value: Any) -> Any:

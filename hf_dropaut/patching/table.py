@@ -52,7 +52,9 @@ def _two_layer_head(module: str) -> tuple[Rule, ...]:
 
 
 def _t5_stack(stack: str, *sublayers: tuple[str, str]) -> tuple[Rule | Blocks, ...]:
-    rules = tuple(Rule(name, f"layer.{i}.dropout", source=(f"layer.{i}.{last}",)) for i, (name, last) in enumerate(sublayers))
+    rules = tuple(
+        Rule(name, f"layer.{i}.dropout", source=(f"layer.{i}.{last}",)) for i, (name, last) in enumerate(sublayers)
+    )
     norm, dropout, optional = f"{stack}.final_layer_norm", f"{stack}.dropout", stack == "decoder"
     return (
         Rule(
@@ -77,7 +79,12 @@ _BERT_BACKBONE = (
         "encoder.layer.*",
         (
             Rule("attention", "attention.output.dropout", source=("attention.output.dense",)),
-            Rule("cross_attention", "crossattention.output.dropout", source=("crossattention.output.dense",), optional=True),
+            Rule(
+                "cross_attention",
+                "crossattention.output.dropout",
+                source=("crossattention.output.dense",),
+                optional=True,
+            ),
             Rule("mlp", "output.dropout", source=("output.dense",)),
         ),
     ),

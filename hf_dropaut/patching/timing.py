@@ -24,7 +24,9 @@ def check_not_too_late(model: nn.Module, *, adds_parameters: bool) -> None:
     packages = {cls.__module__.partition(".")[0] for module in model.modules() for cls in type(module).__mro__}
     if "peft" in packages:
         raise DropAutError("This model already has PEFT adapters. Patch it first, then call get_peft_model.")
-    if unwrap(model) is not model or any(type(m).__name__.startswith(("FSDP", "FullySharded")) for m in model.modules()):
+    if unwrap(model) is not model or any(
+        type(m).__name__.startswith(("FSDP", "FullySharded")) for m in model.modules()
+    ):
         raise DropAutError(
             f"{type(model).__name__} is already wrapped or sharded. "
             "Patch the model first, before DDP, FSDP, torch.compile or accelerator.prepare."

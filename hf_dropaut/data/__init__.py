@@ -1,0 +1,1 @@
+"""From a Hub id or a user's files to batches."""

@@ -1,0 +1,116 @@
+"""The three splits of a run: which rows, and their classes."""
+
+import warnings
+from dataclasses import dataclass, replace
+
+import numpy as np
+from datasets import Dataset, Image
+
+from ..errors import DropAutError
+from .columns import Columns, infer_columns
+from .files import Table
+from .labels import classes_of, is_unlabelled, read_labels
+from .settings import DataSettings
+from .sources import load_tables
+
+SMALL_VALIDATION = 50
+
+
+@dataclass(frozen=True)
+class Split:
+    """Some rows of a table, with the class id of each."""
+
+    table: Table
+    columns: Columns
+    indices: np.ndarray
+    labels: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+    def subset(self, positions: np.ndarray) -> "Split":
+        return replace(self, indices=self.indices[positions], labels=self.labels[positions])
+
+    def inputs(self) -> Dataset:
+        """The input columns of these rows, with images left undecoded."""
+        rows = self.table.rows.select_columns(list(self.columns.inputs))
+        for name, feature in rows.features.items():
+            if isinstance(feature, Image):
+                rows = rows.cast_column(name, Image(decode=False))
+        return rows.select(self.indices)
+
+    def where(self, position: int) -> str:
+        return self.table.where(int(self.indices[position]))
+
+
+@dataclass(frozen=True)
+class Splits:
+    train: Split
+    validation: Split
+    test: Split
+    classes: list[str]
+
+
+def load_splits(settings: DataSettings, seed: int) -> Splits:
+    """Read and check the data. A missing validation or test split is carved from train, stratified by class."""
+    tables = load_tables(settings)
+    columns = infer_columns(tables["train"], settings)
+    train_labels = read_labels(tables["train"], columns.label)
+    classes = classes_of(train_labels, columns.label)
+    train = Split(tables["train"], columns, np.arange(len(tables["train"].rows)), train_labels.ids(classes))
+    total, held_out = len(train), {}
+    for stream, (name, fraction, limit) in enumerate(
+        [
+            ("test", settings.test_fraction, settings.max_test_samples or settings.max_eval_samples),
+            ("validation", settings.validation_fraction, settings.max_eval_samples),
+        ]
+    ):
+        rng = np.random.default_rng([seed, stream])
+        if given := _given_split(tables.get(name), columns, classes):
+            held_out[name] = sample(given, limit, rng)
+        else:
+            train, held_out[name] = carve(train, min(max(1, round(fraction * total)), limit or total), rng)
+    train = sample(train, settings.max_train_samples, np.random.default_rng([seed, 2]))
+    if len(held_out["validation"]) < SMALL_VALIDATION:
+        warnings.warn(
+            f"The validation set has only {len(held_out['validation'])} examples, so steering and the choice of the "
+            f"best epoch will be noisy. Use at least {SMALL_VALIDATION}: see --validation_fraction and --validation_file.",
+            stacklevel=2,
+        )
+    return Splits(train, held_out["validation"], held_out["test"], classes)
+
+
+def _given_split(table: Table | None, columns: Columns, classes: list[str]) -> Split | None:
+    if table is None:
+        return None
+    columns = columns.in_table(table)
+    if is_unlabelled(table, columns.label):
+        return None
+    return Split(table, columns, np.arange(len(table.rows)), read_labels(table, columns.label).ids(classes))
+
+
+def stratified_order(labels: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """A random order that starts with one row of each class. After that, any prefix or suffix is stratified."""
+    shuffled = rng.permutation(len(labels))
+    by_class = shuffled[np.argsort(labels[shuffled], kind="stable")]
+    counts = np.bincount(labels)
+    rank = np.arange(len(labels)) - np.repeat(counts.cumsum() - counts, counts)
+    progress = np.where(rank == 0, -1, (rank + 0.5) / np.repeat(counts, counts))
+    return by_class[np.lexsort((rng.random(len(labels)), progress))]
+
+
+def sample(split: Split, limit: int | None, rng: np.random.Generator) -> Split:
+    if limit is None or limit >= len(split):
+        return split
+    return split.subset(np.sort(stratified_order(split.labels, rng)[:limit]))
+
+
+def carve(split: Split, size: int, rng: np.random.Generator) -> tuple[Split, Split]:
+    """What is left, and `size` held-out rows. Every class keeps a row."""
+    size = min(size, len(split) - len(np.unique(split.labels)))
+    if size < 1:
+        raise DropAutError(
+            f"{split.table.origin} has too few rows to hold any out. Add rows, or give --validation_file and --test_file."
+        )
+    order = stratified_order(split.labels, rng)
+    return split.subset(np.sort(order[:-size])), split.subset(np.sort(order[-size:]))

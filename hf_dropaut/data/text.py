@@ -1,0 +1,113 @@
+"""Tokenizers, and texts as dynamically padded batches."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from datasets.fingerprint import Hasher
+from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers, trainers
+from torch.nn.utils.rnn import pad_sequence
+from transformers import BertTokenizer, PreTrainedTokenizerFast
+
+from ..errors import DropAutError
+from .batching import Batch
+from .files import MAX_TEXT_CHARACTERS
+from .splits import Split
+
+_SPECIAL_TOKENS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
+
+
+def _clean_up() -> list[normalizers.Normalizer]:
+    """The paper's preparation of IMDb: no HTML tags, no repeated spaces, lower case."""
+    tags, spaces = Regex(r"</?[a-zA-Z][^<>]*>"), Regex(r"\s+")
+    return [normalizers.Replace(tags, " "), normalizers.Replace(spaces, " "), normalizers.Lowercase()]
+
+
+def with_clean_up(tokenizer: Any) -> PreTrainedTokenizerFast:
+    """The tokenizer with the clean-up inside it, so that whoever loads it sees the tokens that training saw.
+
+    It becomes the generic class, because BertTokenizer and its like rebuild their normaliser when they load.
+    """
+    backend = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
+    backend.normalizer = normalizers.Sequence([*_clean_up(), *filter(None, [backend.normalizer])])
+    return PreTrainedTokenizerFast(
+        tokenizer_object=backend,
+        model_input_names=tokenizer.model_input_names,
+        padding_side=tokenizer.padding_side,
+        **tokenizer.special_tokens_map,
+    )
+
+
+def train_wordpiece(split: Split, vocab_size: int, *, clean: bool) -> BertTokenizer:
+    """A lower-casing WordPiece tokenizer, the same for the same texts."""
+    backend = Tokenizer(models.WordPiece(unk_token="[UNK]"))
+    backend.normalizer = normalizers.Sequence([*(_clean_up() if clean else []), normalizers.BertNormalizer()])
+    backend.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
+
+    def texts() -> Iterator[list[str]]:
+        for number, rows in enumerate(split.inputs().iter(1000)):
+            yield from _checked_texts(split, rows, range(1000 * number, len(split)))
+
+    # The trainer numbers its "##x" pieces in hash order, and breaks ties by number. Listing them first fixes both.
+    seen = {character for batch in texts() for character in set("".join(batch))}
+    alphabet = sorted(set(backend.normalizer.normalize_str("".join(seen))) - {" "})
+    pieces = [f"##{character}" for character in alphabet if character.isalnum()]
+    trainer = trainers.WordPieceTrainer(
+        vocab_size=vocab_size, special_tokens=_SPECIAL_TOKENS + pieces, show_progress=False
+    )
+    backend.train_from_iterator(texts(), trainer)
+    return BertTokenizer(vocab=backend.get_vocab())
+
+
+def _checked_texts(split: Split, rows: dict[str, list[Any]], positions: Sequence[int]) -> list[list[str]]:
+    """One list of texts for each input column. A missing text is an empty one."""
+    columns = [["" if value is None else str(value).strip() for value in rows[name]] for name in split.columns.inputs]
+    for column in columns:
+        for position, text in zip(positions, column, strict=False):
+            if len(text) > MAX_TEXT_CHARACTERS:
+                raise DropAutError(
+                    f"{split.where(position)}: the text is over the limit of {MAX_TEXT_CHARACTERS:,} characters. Shorten it."
+                )
+    return columns
+
+
+class TextExamples:
+    """The split's rows, tokenised once into the `datasets` cache and cut to the tokenizer's `model_max_length`."""
+
+    def __init__(self, split: Split, tokenizer: Any) -> None:
+        def encode(rows: dict[str, list[Any]], positions: list[int]) -> dict[str, Any]:
+            encoded = tokenizer(*_checked_texts(split, rows, positions), truncation=True, return_attention_mask=False)
+            return {**encoded, "length": list(map(len, encoded["input_ids"]))}
+
+        rows = split.inputs()
+        recipe = (
+            rows._fingerprint,
+            tokenizer.backend_tokenizer.to_str(),
+            tokenizer.model_max_length,
+            tokenizer.model_input_names,
+        )
+        encoded = rows.map(
+            encode,
+            batched=True,
+            batch_size=256,
+            with_indices=True,
+            remove_columns=rows.column_names,
+            new_fingerprint=Hasher.hash(recipe),
+            desc="Tokenising",
+        )
+        self.labels = split.labels
+        self.lengths: np.ndarray | None = encoded.data["length"].to_numpy()
+        self.rows = encoded.remove_columns("length").with_format("arrow")
+        self.padding = {"input_ids": tokenizer.pad_token_id, "token_type_ids": tokenizer.pad_token_type_id}
+        self.padding_side = tokenizer.padding_side
+
+    def batch(self, indices: Sequence[int], augmentation_seed: int | None = None) -> Batch:
+        rows = self.rows[indices].to_pydict()
+        rows["attention_mask"] = [[1] * len(ids) for ids in rows["input_ids"]]
+        batch = {name: self._padded(values, self.padding.get(name, 0)) for name, values in rows.items()}
+        return batch | {"labels": torch.from_numpy(self.labels[indices])}
+
+    def _padded(self, sequences: list[list[int]], value: int) -> torch.Tensor:
+        tensors = [torch.from_numpy(np.array(sequence, dtype=np.int64)) for sequence in sequences]
+        return pad_sequence(tensors, batch_first=True, padding_value=value, padding_side=self.padding_side)

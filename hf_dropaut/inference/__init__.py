@@ -1,0 +1,7 @@
+"""After training: scale vectors, Monte Carlo inference and plain export."""
+
+from .export import export_plain
+from .monte_carlo import MCPrediction, mc_predict
+from .scale import ScaleReport, fit_scale_vectors
+
+__all__ = ["MCPrediction", "ScaleReport", "export_plain", "fit_scale_vectors", "mc_predict"]

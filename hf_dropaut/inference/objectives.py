@@ -1,0 +1,96 @@
+"""The loss of candidate scale vectors: by running the model, or from cached features when only the head is fitted."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack
+from functools import partial
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
+
+from ..batches import class_scores, labelled_rows, logits_of, run
+from ..layers import AutoDropout
+
+MAX_CACHE_BYTES = 1 << 30  # for each of training and validation; past it, a uniform random sample is kept
+
+
+class Objective(Protocol):
+    def predictions(self, vectors: Sequence[Tensor]) -> Iterator[tuple[Tensor, Tensor]]:
+        """One pass over the data: each batch's logits (n, classes) and labels (n,), under the vectors as they are then."""
+
+
+class ModelObjective:
+    """Runs the whole model on every pass."""
+
+    def __init__(self, model: nn.Module, layers: Sequence[AutoDropout], loader: Iterable[Any]) -> None:
+        self.model, self.layers, self.loader = model, layers, loader
+
+    def predictions(self, vectors: Sequence[Tensor]) -> Iterator[tuple[Tensor, Tensor]]:
+        def scale(index: int, layer: AutoDropout, args: Any, output: Tensor) -> Tensor:
+            return layer.apply_scale(output, vectors[index])
+
+        for batch in self.loader:
+            with ExitStack() as hooks:
+                for index, layer in enumerate(self.layers):
+                    hooks.enter_context(layer.register_forward_hook(partial(scale, index)))
+                output, labels = run(self.model, batch)
+            yield labelled_rows(self.model, class_scores(logits_of(output)), labels)
+
+
+class CachedObjective:
+    """Runs the backbone once, and only the classifier on every pass."""
+
+    def __init__(self, model: nn.Module, head: "Head", loader: Iterable[Any]) -> None:
+        self.head, self.batch_size = head, 1
+        self.generator = torch.Generator().manual_seed(0)
+        # Each row has a random key, and stays while its key is under the share that fits.
+        parts: list[tuple[Tensor, Tensor, Tensor]] = []
+        share, size = 1.0, 0
+        for batch in loader:
+            _, features, labels = head.read(batch)
+            features, labels = labelled_rows(model, features, labels)
+            self.batch_size = max(self.batch_size, len(labels))
+            keys = torch.rand(len(labels), generator=self.generator)
+            parts.append(_under(share, keys, features.cpu(), labels.cpu()))
+            size += parts[-1][1].nbytes
+            while size > MAX_CACHE_BYTES:
+                share *= 0.8
+                parts = [_under(share, *part) for part in parts]
+                size = sum(part[1].nbytes for part in parts)
+        self.features = torch.cat([part[1] for part in parts]) if parts else torch.empty(0)
+        self.labels = torch.cat([part[2] for part in parts]) if parts else torch.empty(0)
+
+    def predictions(self, vectors: Sequence[Tensor]) -> Iterator[tuple[Tensor, Tensor]]:
+        for rows in torch.randperm(len(self.labels), generator=self.generator).split(self.batch_size):
+            (vector,) = vectors
+            if len(rows):
+                logits = self.head.classify(self.features[rows].to(vector.device) * vector)
+                yield class_scores(logits), self.labels[rows].to(vector.device)
+
+
+def _under(share: float, keys: Tensor, features: Tensor, labels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    kept = keys < share
+    return keys[kept], features[kept], labels[kept]
+
+
+class Head:
+    """A model's linear classifier."""
+
+    def __init__(self, model: nn.Module, classifier: nn.Linear) -> None:
+        self.model, self.classifier = model, classifier
+        self.weight = classifier.weight.detach().float()
+        self.bias = None if classifier.bias is None else classifier.bias.detach().float()
+
+    def classify(self, features: Tensor) -> Tensor:
+        return nn.functional.linear(features.float(), self.weight, self.bias)
+
+    def read(self, batch: Any) -> tuple[bool, Tensor, Tensor | None]:
+        """Whether the model's logits are the classifier's output and nothing more, its input, and the labels."""
+        seen: list[tuple[Tensor, Tensor]] = []
+        with torch.no_grad(), self.classifier.register_forward_hook(lambda _, args, out: seen.append((args[0], out))):
+            output, labels = run(self.model, batch)
+        logits, (features, scores) = logits_of(output).float(), seen[-1]
+        if scores.ndim == 3 and scores[:, 0].shape == logits.shape:  # GPT-2 classifies every token, then picks one
+            picked = torch.arange(len(scores)), (scores - logits[:, None]).abs().sum(-1).argmin(1)
+            features, scores = features[picked], scores[picked]
+        return len(seen) == 1 and torch.equal(scores.float(), logits), features, labels

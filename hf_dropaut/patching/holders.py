@@ -1,0 +1,67 @@
+"""Layers to hold scale vectors: the ones a model has, and new ones that drop exactly as its stock dropout did."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from torch import nn
+from transformers import PreTrainedModel
+
+from ..errors import DropAutError
+from ..layers import AutoDropout, named_layers
+from .classes import become_patched
+from .configs import read_record
+from .discovery import discover_sites
+from .install import SLOT, install, make_layer
+from .models import PatchedModel, describe_discovered, recorded_sites
+from .resolve import table_sites
+from .sites import Site, join, select
+
+
+def scale_layers(model: nn.Module, patterns: Sequence[str] | None, batch: Any) -> dict[str, AutoDropout]:
+    """The layers at the matching sites, or at the classifier's input. Those that are absent are installed."""
+    if hasattr(model, "merge_and_unload"):
+        raise DropAutError("This model has PEFT adapters. Fit scale vectors on model.merge_and_unload().")
+    known = recorded_sites(model) if isinstance(model, PatchedModel) else table_sites(model)
+    sites = known or _discover(model, batch)
+    chosen = select(sites, patterns) if patterns else _classifier_input(model, sites)
+    present = named_layers(model)
+    new = {site.name: make_layer(model, site, None) for site in chosen if site.name not in present}
+    if new and isinstance(model, PreTrainedModel):
+        record = read_record(model.config)
+        record = replace(record, scale_sites=(*record.scale_sites, *new))
+        become_patched(model, record if known else replace(record, discovered=describe_discovered(model, sites)))
+    install(model, sites, new)
+    return {site.name: (present | new)[site.name] for site in chosen}
+
+
+def _discover(model: nn.Module, batch: Any) -> list[Site]:
+    """The sites of a model without a table row. Layers that were placed by hand learn who their neighbours are."""
+    layers = named_layers(model)
+    names = {id(layer): name for name, layer in layers.items()}
+    sites = []
+    for site in discover_sites(model, batch):
+        if site.side == "self":
+            layer: Any = model.get_submodule(site.path)
+            layer.site = layer.site or site
+            site = replace(layer.site, name=names[id(layer)], head=site.head or layer.site.head)
+        sites.append(site)
+    return sites
+
+
+def _classifier_input(model: nn.Module, sites: Sequence[Site]) -> list[Site]:
+    found = [site for site in sites if site.head] or [site for site in sites if site.name == "decoder.output"]
+    if not found:
+        raise DropAutError(f"{type(model).__name__} has no linear classifier. Name the sites to fit with sites=.")
+    return found[-1:]
+
+
+def owner_of(model: nn.Module, layer: AutoDropout) -> nn.Module | None:
+    """The module that the paths in the layer's site are relative to: `model`, or a patched model inside it."""
+    site = layer.site
+    if site is None:
+        return None
+    inside = "" if site.side == "self" else SLOT if site.calls == 1 else f"{SLOT}.calls.{site.call}"
+    suffix = "." + join(site.path, inside)
+    path = "." + next(path for path, module in model.named_modules() if module is layer)
+    return model.get_submodule(path.removesuffix(suffix)[1:]) if path.endswith(suffix) else None

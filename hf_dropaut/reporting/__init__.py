@@ -1,0 +1,1 @@
+"""Model cards, plots, the folders that hold them, and uploads to the Hub."""

@@ -1,0 +1,111 @@
+"""The plots of a run, after the figures in the two papers."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import matplotlib
+import numpy as np
+from matplotlib.figure import Figure
+from torch import Tensor
+
+LOSS, RATES, UNIT_RATES, ACTIVATIONS, SCALES = (
+    f"plots/{name}.png" for name in ("loss", "rates", "unit_rates", "activations", "scale_vectors")
+)
+PLOTS = {
+    LOSS: "Training and validation loss",
+    RATES: "Mean drop rate of each site during training",
+    UNIT_RATES: "Mean drop rate of each unit, on validation examples",
+    ACTIVATIONS: "Mean activation of each unit, on validation examples",
+    SCALES: "Entries of the scale vectors",
+}
+_STYLE: Any = {"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False, "legend.frameon": False}
+_LOSS_POINTS = 100
+
+
+def draw_plots(
+    folder: Path,
+    history: Mapping[str, Any],
+    unit_rates: Mapping[str, Tensor],
+    activations: Mapping[str, Tensor],
+    vectors: Mapping[str, Tensor],
+) -> None:
+    """Draw each plot that there are data for. The three mappings hold one value per unit, by site."""
+    for name, draw, values in (
+        (LOSS, _draw_loss, history if history.get("losses") else None),
+        (RATES, _draw_rates, history.get("rates")),
+        (UNIT_RATES, _draw_unit_rates, unit_rates),
+        (ACTIVATIONS, _draw_activations, activations),
+        (SCALES, _draw_scales, vectors),
+    ):
+        if values:
+            with _axes(folder / name, PLOTS[name]) as axes:
+                draw(axes, values)  # type: ignore[operator]
+
+
+@contextmanager
+def _axes(path: Path, title: str) -> Iterator[Any]:
+    with matplotlib.rc_context(_STYLE):
+        figure = Figure(figsize=(7.5, 4), dpi=100, layout="constrained")
+        yield figure.add_subplot(title=title)
+        path.parent.mkdir(exist_ok=True)
+        figure.savefig(path)
+
+
+def _draw_loss(axes: Any, history: Mapping[str, Any]) -> None:
+    points = np.array([(entry["step"], entry["loss"]) for entry in history["losses"]])
+    smoothed = np.array([part.mean(0) for part in np.array_split(points, min(len(points), _LOSS_POINTS))])
+    axes.plot(*smoothed.T, label="training (dropout on, with any label smoothing)")
+    validation = [(entry["step"], entry["log_loss"]) for entry in history["validation"]]
+    axes.plot(*zip(*validation, strict=True), "o-", markersize=4, label="validation (log-loss)")
+    axes.axvline(history["best"]["step"], color="grey", linestyle=":", label="chosen epoch")
+    axes.set(xlabel="step", ylabel="loss", ylim=(0, None))
+    axes.legend()
+
+
+def _draw_rates(axes: Any, records: list[dict[str, Any]]) -> None:
+    sites, steps = list(records[0]["sites"]), [record["step"] for record in records]
+    labelled = set(np.linspace(0, len(sites) - 1, min(len(sites), 12)).round())
+    for index, (site, colour) in enumerate(zip(sites, _colours(len(sites)), strict=True)):
+        rates = [record["sites"][site] for record in records]
+        axes.plot(
+            steps, rates, ".-", markersize=3, linewidth=1, color=colour, label=site if index in labelled else None
+        )
+    axes.set(xlabel="step", ylabel="drop rate", ylim=(0, None))
+    axes.figure.legend(loc="outside right center", fontsize="small", title="site")
+
+
+def _draw_unit_rates(axes: Any, rates: Mapping[str, Tensor]) -> None:
+    table = np.full((len(rates), max(map(len, rates.values()))), np.nan)
+    for row, values in zip(table, rates.values(), strict=True):
+        row[: len(values)] = values.numpy()
+    low, high = np.nanmin(table), np.nanmax(table)
+    margin = 0.01 if high - low < 1e-4 else 0.0  # equal rates must look equal, not like rounding noise
+    image = axes.imshow(table, aspect="auto", interpolation="nearest", vmin=max(0, low - margin), vmax=high + margin)
+    axes.set_yticks(range(len(rates)), list(rates), fontsize=min(9, 200 / len(rates)))
+    axes.set(xlabel="unit")
+    axes.figure.colorbar(image, label="drop rate")
+
+
+def _draw_activations(axes: Any, activations: Mapping[str, Tensor]) -> None:
+    values = np.concatenate([site.numpy() for site in activations.values()])
+    axes.hist(values[np.isfinite(values)], bins=60, log=True)
+    axes.set(xlabel="mean activation before dropout", ylabel="units, over all sites")
+    axes.yaxis.set_major_formatter("{x:g}")
+    axes.yaxis.set_minor_formatter("")
+
+
+def _draw_scales(axes: Any, vectors: Mapping[str, Tensor]) -> None:
+    entries = [vector.numpy() for vector in vectors.values()]
+    top = max(2.0, *(float(vector.max()) for vector in entries))
+    labels = list(vectors) if len(vectors) <= 8 else None
+    axes.hist(entries, bins=40, range=(0, top), stacked=True, color=_colours(len(entries)), label=labels)
+    axes.axvline(1, color="grey", linestyle=":", label="uniform scaling")
+    axes.set(xlabel="scale", ylabel="units")
+    axes.legend()
+
+
+def _colours(count: int) -> list[Any]:
+    """From the first site to the last."""
+    return list(matplotlib.colormaps["viridis"](np.linspace(0.25 if count == 1 else 0, 0.9, count)))

@@ -1,0 +1,132 @@
+"""Checkpoints that are either whole or absent."""
+
+import json
+import os
+import re
+import shutil
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from accelerate import Accelerator
+from accelerate.utils import load
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from ..errors import DropAutError
+
+FORMAT_VERSION = 1
+PARTIAL = ".partial"
+_PROGRESS, _BEST = "progress.json", "best.safetensors"
+_NAME = re.compile(r"checkpoint-(\d+)")
+
+
+@dataclass
+class Progress:
+    """What a run knows besides its tensors. The step decides the data position."""
+
+    step: int = 0
+    seconds: float = 0.0
+    recent_losses: list[float] = field(default_factory=list)  # since the last steering update
+    best: dict[str, float] | None = None  # the entry of `validation` whose weights are kept
+    losses: list[dict[str, float]] = field(default_factory=list)
+    validation: list[dict[str, float]] = field(default_factory=list)
+    rates: list[dict[str, Any]] = field(default_factory=list)
+
+
+def checkpoints_in(folder: Path) -> list[Path]:
+    """Oldest first."""
+    found = {int(match[1]): path for path in folder.glob("checkpoint-*") if (match := _NAME.fullmatch(path.name))}
+    return [found[step] for step in sorted(found)]
+
+
+def find_checkpoint(request: str | None, output_dir: Path) -> Path | None:
+    """What --resume_from_checkpoint names. "latest" may find nothing, so that one command both starts and resumes."""
+    if request is None:
+        return None
+    if request.lower() in ("latest", "true"):
+        return next(reversed(checkpoints_in(output_dir)), None)
+    path = Path(request)
+    if found := [path] if (path / _PROGRESS).is_file() else checkpoints_in(path):
+        return found[-1]
+    if path.resolve() == output_dir.resolve():
+        return None
+    raise DropAutError(
+        f"--resume_from_checkpoint {request} holds no checkpoint. Give a checkpoint-N folder, or latest."
+    )
+
+
+def read_progress(checkpoint: Path, identity: dict[str, Any]) -> Progress:
+    """The checkpoint's progress, if it was made by a run with the same `identity`."""
+    try:
+        saved = json.loads((checkpoint / _PROGRESS).read_text(encoding="utf-8"))
+    except (OSError, ValueError) as error:
+        raise DropAutError(f"{checkpoint} is damaged ({error}). Resume from an earlier checkpoint.") from None
+    if saved["format_version"] > FORMAT_VERSION:
+        raise DropAutError(f"{checkpoint} has the newer format version {saved['format_version']}. Upgrade hf_dropaut.")
+    for name, then in saved["identity"].items():
+        if name in identity and identity[name] != then:
+            raise DropAutError(
+                f"{checkpoint} was made with {name} = {then}, but this run has {identity[name]}. "
+                "Resume with the original flags and data, or start again with --overwrite_output_dir."
+            )
+    return Progress(**saved["progress"])
+
+
+def remove(folder: Path) -> None:
+    """Rename first, so that no half-deleted checkpoint is ever seen."""
+    doomed = folder.with_name(".deleted")
+    shutil.rmtree(doomed, ignore_errors=True)
+    shutil.rmtree(folder.rename(doomed))
+
+
+def flush(folder: Path) -> None:
+    for path in folder.rglob("*"):
+        if path.is_file():
+            with path.open("rb+") as file:
+                os.fsync(file.fileno())
+
+
+@dataclass
+class Checkpoints:
+    accelerator: Accelerator
+    folder: Path
+    identity: dict[str, Any]
+    keep: int
+    companions: tuple[Any, ...]  # the config and the processor, which make a checkpoint load as a model
+
+    def save(self, progress: Progress, best_weights: dict[str, Tensor]) -> Path:
+        """Write weights, levels, optimiser, schedule and each process's random state aside, then rename."""
+        partial, final = self.folder / PARTIAL, self.folder / f"checkpoint-{progress.step}"
+        if self.accelerator.is_main_process:
+            shutil.rmtree(partial, ignore_errors=True)
+        self.accelerator.wait_for_everyone()
+        self.accelerator.save_state(str(partial))
+        self.accelerator.wait_for_everyone()
+        if self.accelerator.is_main_process:
+            for companion in self.companions:
+                companion.save_pretrained(partial)
+            save_file(best_weights, partial / _BEST)
+            state = {"format_version": FORMAT_VERSION, "identity": self.identity, "progress": asdict(progress)}
+            (partial / _PROGRESS).write_text(json.dumps(state), encoding="utf-8")
+            flush(partial)
+            if final.exists():
+                remove(final)
+            partial.rename(final)
+            # Later steps than this one are left from before a resume, and "latest" must not find them.
+            found = checkpoints_in(self.folder)
+            position = found.index(final) + 1
+            for stale in found[:position][: -self.keep] + found[position:]:
+                remove(stale)
+        self.accelerator.wait_for_everyone()
+        return final
+
+    def load(self, checkpoint: Path) -> dict[str, Tensor]:
+        """Restore the training state, and return the best epoch's weights."""
+        try:
+            load(checkpoint / f"random_states_{self.accelerator.process_index}.pkl")  # Accelerate ignores a failure
+            self.accelerator.load_state(str(checkpoint))
+            return load_file(checkpoint / _BEST)
+        except Exception as error:
+            cause = f"{type(error).__name__}: {str(error)[:200]}"
+            raise DropAutError(f"{checkpoint} is damaged ({cause}). Resume from an earlier checkpoint.") from error

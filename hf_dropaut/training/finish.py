@@ -1,0 +1,96 @@
+"""What follows training: scale vectors, the one look at the test set, and the files of a finished run."""
+
+from collections.abc import Mapping
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from accelerate import PartialState
+from accelerate.utils import broadcast_object_list, set_seed
+
+from ..data.batching import Batch, load_batches, ordered_batches, shuffled_batches
+from ..data.splits import stratified_order
+from ..inference import fit_scale_vectors
+from ..inference.scale import uniform_scaling
+from ..layers import named_layers
+from ..patching.holders import scale_layers
+from ..patching.models import refresh_guards
+from ..reporting.folders import staged, write_model_folder
+from ..reporting.plots import draw_plots
+from ..steering import drop_rates, unit_statistics
+from .build import Data
+from .metrics import score
+
+MC_EXAMPLES = 2000  # the comparison of inference methods uses at most this many test examples
+_PROBE_EXAMPLES = 64
+
+
+def fit_once(model: Any, data: Data, batch_size: int, seed: int, **options: Any) -> dict[str, Any]:
+    """Fit scale vectors in the main process, and give every process the result."""
+    shared: list[Any] = [None]
+    if PartialState().is_main_process:
+        rng = np.random.default_rng(seed)
+        train = load_batches(data.train, shuffled_batches(data.train, batch_size, 1, rng))
+        validation = load_batches(data.validation, ordered_batches(data.validation, batch_size))
+        shared = [fit_scale_vectors(model, train, validation, **options)]
+    (report,) = broadcast_object_list(shared)
+    for name, layer in scale_layers(model, list(report.vectors), _probe(data, 2)).items():
+        layer.set_scale(report.vectors[name])
+    refresh_guards(model)
+    return {
+        "sites": list(report.vectors),
+        "epoch": report.epoch,
+        "validation_before": asdict(report.before),
+        "validation_after": asdict(report.after),
+    }
+
+
+def final_scores(model: Any, data: Data, batch_size: int, mc_samples: int, seed: int) -> dict[str, Any]:
+    """Score the finished model. Nothing is chosen from these figures."""
+    is_scaled = any(layer.scaled for layer in named_layers(model).values())
+
+    def with_and_without(indices: np.ndarray | None) -> dict[str, dict[str, float]]:
+        scaled = score(model, data.test, batch_size, indices=indices)
+        with uniform_scaling(model):
+            uniform = score(model, data.test, batch_size, indices=indices) if is_scaled else scaled
+        return {"uniform": uniform, "non_uniform": scaled}
+
+    test = with_and_without(None)
+    results: dict[str, Any] = {f"validation_{k}": v for k, v in score(model, data.validation, batch_size).items()}
+    results |= {f"test_{name}": value for name, value in test["non_uniform"].items()}
+    results["test_uniform"] = test["uniform"]
+    results["drop_rates"] = drop_rates(model, _probe(data, min(_PROBE_EXAMPLES, batch_size)))
+    is_large = mc_samples and len(data.test.labels) > MC_EXAMPLES
+    indices = stratified_order(data.test.labels, np.random.default_rng(seed))[:MC_EXAMPLES] if is_large else None
+    results["inference"] = {"examples": MC_EXAMPLES if is_large else len(data.test.labels), "samples": mc_samples}
+    results["inference"] |= with_and_without(indices) if is_large else test
+    if mc_samples:
+        set_seed(seed, device_specific=True)
+        results["inference"]["monte_carlo"] = score(model, data.test, batch_size, indices=indices, samples=mc_samples)
+    return results
+
+
+def write_run(
+    folder: Path,
+    model: Any,
+    data: Data,
+    results: Mapping[str, Any],
+    texts: Mapping[str, str],
+    history: Mapping[str, Any],
+    batch_size: int,
+) -> None:
+    """Write a loadable model with its card, its plots and `texts`, which are further files by name."""
+    rates, activations = unit_statistics(model, _probe(data, min(_PROBE_EXAMPLES, batch_size)))
+    vectors = {name: layer.scale.cpu() for name, layer in named_layers(model).items() if layer.scaled}
+    with staged(folder) as stage:
+        for name, text in texts.items():
+            (stage / name).write_text(text, encoding="utf-8")
+        draw_plots(stage, history, rates, activations, vectors)
+        write_model_folder(stage, model, data.processor, results)
+
+
+def _probe(data: Data, size: int) -> Batch:
+    """Validation examples from all over the split, which may be sorted by class."""
+    count = len(data.validation.labels)
+    return data.validation.batch(np.linspace(0, count - 1, min(size, count), dtype=int).tolist())

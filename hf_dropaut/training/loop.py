@@ -1,0 +1,203 @@
+"""The one training loop, for text and images, in one process or several."""
+
+import itertools
+import math
+import time
+from collections.abc import Iterator
+from contextlib import nullcontext
+from pathlib import Path
+from statistics import fmean
+from typing import Any, NoReturn
+
+import numpy as np
+import torch
+from accelerate import Accelerator
+from torch import Tensor, nn
+from torch.nn.functional import cross_entropy
+from tqdm.auto import tqdm
+from transformers import get_scheduler
+
+from ..batches import class_scores, eval_mode, logits_of, run
+from ..data.batching import Batch, load_batches, shuffled_batches
+from ..errors import TrainingStoppedError
+from ..steering import STEERING_INTERVAL, RateSteering, drop_rates
+from .build import Data
+from .checkpoints import Checkpoints, Progress
+from .interrupts import StopRequest, deferred_signals
+from .metrics import score
+from .settings import TrainSettings
+
+_RATE_RECORDS = 40  # points on the plot of rates over time
+_ORDER, _HELD_OUT = 10, 11  # random streams
+
+
+def build_optimizer(model: nn.Module, settings: TrainSettings) -> torch.optim.Optimizer:
+    """AdamW with no decay on biases and norms. Levels are buffers, which no optimiser sees."""
+    trainable = [(name, parameter) for name, parameter in model.named_parameters() if parameter.requires_grad]
+    decayed = {name for name, parameter in trainable if parameter.ndim > 1 and "bias" not in name}
+    groups = [
+        {"params": [p for name, p in trainable if name in decayed], "weight_decay": settings.weight_decay},
+        {"params": [p for name, p in trainable if name not in decayed], "weight_decay": 0.0},
+    ]
+    return torch.optim.AdamW(groups, lr=settings.learning_rate, fused=trainable[0][1].device.type in ("cpu", "cuda"))
+
+
+class TrainingLoop:
+    def __init__(
+        self, accelerator: Accelerator, model: Any, data: Data, settings: TrainSettings, checkpoints: Checkpoints
+    ) -> None:
+        self.accelerator, self.data, self.settings, self.checkpoints = accelerator, data, settings, checkpoints
+        self.parts = accelerator.num_processes * settings.gradient_accumulation_steps
+        self.batch_size = settings.per_device_train_batch_size * self.parts
+        self.steps_per_epoch = math.ceil(len(data.train.labels) / self.batch_size)
+        self.total_steps = settings.max_steps or math.ceil(settings.num_train_epochs * self.steps_per_epoch)
+
+        self.model = model.to(accelerator.device).train()
+        optimizer = build_optimizer(model, settings)
+        warmup = (
+            round(settings.warmup_ratio * self.total_steps) if settings.warmup_steps is None else settings.warmup_steps
+        )
+        schedule = get_scheduler(settings.lr_scheduler_type, optimizer, warmup, self.total_steps)
+        self.wrapped, self.optimizer, self.schedule = accelerator.prepare(model, optimizer, schedule)
+        self.steering = RateSteering(model)
+
+        self.progress, self.best_weights = Progress(), dict[str, Tensor]()
+        self.last_checkpoint: Path | None = None
+        self._unread: list[Tensor] = []  # losses that are still on the device
+
+    def resume(self, checkpoint: Path, progress: Progress) -> None:
+        self.progress, self.best_weights, self.last_checkpoint = progress, self.checkpoints.load(checkpoint), checkpoint
+
+    def run(self) -> Progress:
+        """Train to the last step, and leave the best epoch's weights in the model."""
+        progress, save_steps = self.progress, self.settings.save_steps
+        self._started = time.monotonic() - progress.seconds
+        hidden = not self.accelerator.is_local_main_process
+        with (
+            deferred_signals() as request,
+            tqdm(total=self.total_steps, initial=progress.step, disable=hidden, desc="Training") as bar,
+        ):
+            for micro_batches in self._batches():
+                self._step(micro_batches)
+                bar.update()
+                steers = progress.step % STEERING_INTERVAL == 0
+                ends_epoch = progress.step % self.steps_per_epoch == 0 or progress.step == self.total_steps
+                saves = ends_epoch or (save_steps is not None and progress.step % save_steps == 0)
+                if not (steers or saves or (request.signal and self.accelerator.num_processes == 1)):
+                    continue
+                signal = self._read_losses(request)
+                if steers:
+                    bar.set_postfix(self._steer(), refresh=False)
+                if ends_epoch:
+                    self._validate()
+                if saves or signal:
+                    self._save()
+                if signal:
+                    raise TrainingStoppedError(
+                        f"Stopped at step {progress.step}. {self._how_to_resume()}", 128 + signal
+                    )
+        self.model.load_state_dict(self.best_weights)
+        return progress
+
+    def _batches(self) -> Iterator[list[Batch]]:
+        """This process's micro-batches, for each step that remains."""
+        settings, state = self.settings, self.accelerator
+        while self.progress.step < self.total_steps:
+            epoch, done = divmod(self.progress.step, self.steps_per_epoch)
+            rng = np.random.default_rng([settings.seed, _ORDER, epoch])
+            steps = shuffled_batches(self.data.train, self.batch_size, self.parts, rng)
+            steps = steps[: self.total_steps - epoch * self.steps_per_epoch]
+            parts = [part for step in steps for part in np.split(step, self.parts)]
+            seeds = rng.integers(2**62, size=len(parts)).tolist()
+            mine = slice(done * self.parts + state.process_index, None, state.num_processes)
+            loader = iter(
+                load_batches(self.data.train, parts[mine], seeds=seeds[mine], workers=settings.dataloader_num_workers)
+            )
+            while micro_batches := list(itertools.islice(loader, settings.gradient_accumulation_steps)):
+                yield micro_batches
+
+    def _loss(self, model: nn.Module, batch: Batch) -> Tensor:
+        output, labels = run(model, batch)
+        assert labels is not None
+        return cross_entropy(
+            class_scores(logits_of(output)), labels, label_smoothing=self.settings.label_smoothing_factor
+        )
+
+    def _step(self, micro_batches: list[Batch]) -> None:
+        total = torch.zeros((), device=self.accelerator.device)
+        for batch in micro_batches:
+            with nullcontext() if batch is micro_batches[-1] else self.accelerator.no_sync(self.wrapped):
+                loss = self._loss(self.wrapped, batch) / len(micro_batches)
+                self.accelerator.backward(loss)
+            total += loss.detach()
+        if self.settings.max_grad_norm:
+            self.accelerator.clip_grad_norm_(self.model.parameters(), self.settings.max_grad_norm)
+        self.optimizer.step()
+        self.schedule.step()
+        self.optimizer.zero_grad()
+        self._unread.append(total)
+        self.progress.step += 1
+
+    def _read_losses(self, request: StopRequest) -> int:
+        """Average the unread losses over the processes, and return the signal that any of them has received."""
+        values = torch.stack([*self._unread, self._unread[0].new_tensor(request.signal)])
+        *losses, signals = self.accelerator.gather(values[None]).T.tolist()
+        self._unread = []
+        for step, loss in enumerate(map(sum, losses), self.progress.step - len(losses) + 1):
+            if not math.isfinite(loss):
+                self._diverged(f"The loss is not finite ({loss}) at step {step}.")
+            self.progress.recent_losses.append(loss / self.accelerator.num_processes)
+        return int(max(signals))
+
+    @torch.no_grad()
+    def _steer(self) -> dict[str, float]:
+        """Move the levels by one validation batch, and log."""
+        progress, validation = self.progress, self.data.validation
+        rng = np.random.default_rng([self.settings.seed, _HELD_OUT, progress.step, self.accelerator.process_index])
+        size = min(len(validation.labels), self.settings.per_device_train_batch_size)
+        train_loss, progress.recent_losses = fmean(progress.recent_losses), []
+        if self.steering.layers:
+            batch = validation.batch(rng.choice(len(validation.labels), size, replace=False).tolist())
+            with eval_mode(self.model):
+                self.steering.update(train_loss, self._loss(self.model, batch))
+        if not progress.rates or progress.step - progress.rates[-1]["step"] >= self.total_steps / _RATE_RECORDS:
+            probe = validation.batch(np.linspace(0, len(validation.labels) - 1, min(size, 8), dtype=int).tolist())
+            progress.rates.append({"step": progress.step, "sites": drop_rates(self.model, probe)})
+        rates = drop_rates(self.model) if self.steering.layers else progress.rates[-1]["sites"]
+        shown = {"loss": train_loss, "drop_rate": fmean(rates.values())}
+        progress.losses.append({"step": progress.step, **shown})
+        self.accelerator.log({**shown, "learning_rate": self.schedule.get_last_lr()[0]}, step=progress.step)
+        return shown
+
+    def _validate(self) -> None:
+        progress, settings = self.progress, self.settings
+        metrics = score(
+            self.model, self.data.validation, settings.eval_batch_size, workers=settings.dataloader_num_workers
+        )
+        if not math.isfinite(metrics["log_loss"]):
+            self._diverged(f"The validation loss is not finite after step {progress.step}.")
+        entry = {"step": progress.step, "epoch": progress.step / self.steps_per_epoch, **metrics}
+        progress.validation.append(entry)
+        self.accelerator.log({f"validation_{name}": value for name, value in metrics.items()}, step=progress.step)
+
+        def merit(entry: dict[str, float]) -> tuple[float, float]:
+            return (0.0 if settings.best_metric == "loss" else entry[settings.best_metric]), -entry["log_loss"]
+
+        if progress.best is None or merit(entry) > merit(progress.best):
+            progress.best = entry
+            self.best_weights = {
+                name: tensor.to("cpu", copy=True).contiguous() for name, tensor in self.model.state_dict().items()
+            }
+
+    def _save(self) -> None:
+        if not all(parameter.isfinite().all() for parameter in self.model.parameters()):
+            self._diverged(f"The weights are not finite after step {self.progress.step}.")
+        self.progress.seconds = time.monotonic() - self._started
+        self.last_checkpoint = self.checkpoints.save(self.progress, self.best_weights)
+
+    def _how_to_resume(self) -> str:
+        return f"Saved {self.last_checkpoint}. To go on, run the same command with --resume_from_checkpoint latest."
+
+    def _diverged(self, what: str) -> NoReturn:
+        kept = f"The last good checkpoint is {self.last_checkpoint}." if self.last_checkpoint else "Nothing was saved."
+        raise TrainingStoppedError(f"{what} {kept} Lower --learning_rate, or use bf16 rather than fp16.")
