@@ -35,9 +35,8 @@ class PatchedConfig:
         fields |= saved.pop(_GUARDED, {})
         for key in ("model_type", STOCK_TYPE):
             fields.pop(key, None)
-        record = Record.from_dict(saved)
+        self.dropaut = Record.from_dict(saved).to_dict()
         self.stock_class.__init__(self, **fields)
-        self.dropaut = record.to_dict()
 
     def to_dict(self) -> dict[str, Any]:
         """Where the stock class would predict differently, hide a field behind a message that it fails on."""

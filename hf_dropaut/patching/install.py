@@ -89,6 +89,8 @@ def install(model: nn.Module, sites: Sequence[Site], layers: Mapping[str, AutoDr
 
     A site that shares its stock dropout with a patched one, but is not patched itself, keeps the stock rate.
     """
+    for layer in list(layers.values())[1:]:
+        layer.patience = None  # one warning about missing steering is enough
     silenced = {site.dropout for site in sites if site.name in layers} - {None}
     for site in sites:
         if site.name in layers:

@@ -4,6 +4,8 @@ import warnings
 from collections.abc import Collection
 from typing import Any
 
+from torch import nn
+
 from ..config import DropAutConfig
 from ..errors import DropAutError
 from ..layers import AutoDropout
@@ -58,7 +60,7 @@ def _has_host(model: Any, key: str) -> bool:
     host, slot, _ = key.partition(f".{SLOT}.")
     prefix = model.base_model_prefix
     paths = (host, host.removeprefix(f"{prefix}."), f"{prefix}.{host}")
-    return bool(slot) and any(lookup(model, path) is not None for path in paths)
+    return bool(slot) and any(not isinstance(lookup(model, path), nn.Identity | None) for path in paths)
 
 
 def _required(model: Any, missing: Collection[str]) -> list[str]:

@@ -1,0 +1,60 @@
+import copy
+import itertools
+import weakref
+
+import pytest
+import torch
+from torch import nn
+from torch.special import entr
+
+import hf_dropaut as hd
+from helpers import assert_same_tensors
+from zoo import batch_of, build, logits
+
+
+@pytest.mark.parametrize("mean", ["arithmetic", "geometric"])
+@pytest.mark.parametrize("dropout", [nn.Dropout(0.5), hd.UnitsDropAut(3, rate=0.5)])
+def test_sampling_converges_to_the_average_over_all_masks(dropout, mean):
+    model, x = nn.Sequential(dropout, nn.Linear(3, 4)), torch.tensor([[2.0, -3.0, 1.0]])
+    each = model[1](2 * x * torch.tensor(list(itertools.product([0, 1], repeat=3)))).softmax(-1).detach()
+    expected = each.mean(0) if mean == "arithmetic" else model[1](x)[0].softmax(-1).detach()
+    result = hd.mc_predict(model, x, samples=3000, mean=mean)
+    torch.testing.assert_close(result.probabilities[0], expected, atol=0.02, rtol=0)
+    assert result.predictive_entropy.item() == pytest.approx(entr(expected).sum().item(), abs=0.03)
+    information = entr(each.mean(0)).sum() - entr(each).sum(-1).mean()
+    assert result.mutual_information.item() == pytest.approx(information.item(), abs=0.03)
+
+
+def test_only_the_sites_are_switched_on():
+    model, batch = hd.patch_model(build("deberta-v2"), variant="fixed", rate=0.0), batch_of("deberta-v2")
+    result = hd.mc_predict(model, batch, samples=3)
+    torch.testing.assert_close(result.probabilities, logits(model, batch).softmax(-1))
+    assert result.mutual_information.max() < 1e-6
+
+
+def test_batch_norm_and_modes_are_left_alone():
+    model = hd.patch_model(build("timm-resnet")).train()
+    model.layer1.eval()
+    state, modes = copy.deepcopy(model.state_dict()), [module.training for module in model.modules()]
+    assert hd.mc_predict(model, batch_of("timm-resnet"), samples=4).mutual_information.min() > 0
+    assert_same_tensors(model.state_dict(), state)
+    assert [module.training for module in model.modules()] == modes
+
+
+def test_no_sample_is_kept():
+    model, outputs, alive = nn.Sequential(nn.Dropout(), nn.Linear(3, 4)), [], []
+
+    def note(module, args, output):
+        alive.append(sum(earlier() is not None for earlier in outputs))
+        outputs.append(weakref.ref(output))
+
+    model.register_forward_hook(note)
+    hd.mc_predict(model, torch.ones(2, 3), samples=50)
+    assert len(alive) == 50
+    assert max(alive) <= 1
+
+
+@pytest.mark.parametrize(("options", "message"), [({"samples": 0}, "1 or more"), ({"mean": "median"}, "geometric"), ({}, "no dropout")])
+def test_bad_arguments(options, message):
+    with pytest.raises(hd.DropAutError, match=message):
+        hd.mc_predict(nn.Linear(2, 2), torch.ones(1, 2), **options)

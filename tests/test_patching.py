@@ -1,0 +1,173 @@
+import copy
+import warnings
+
+import pytest
+import torch
+import transformers
+from torch import nn
+
+import hf_dropaut as hd
+from helpers import assert_same_tensors
+from hf_dropaut.layers import named_layers
+from zoo import as_if_trained, batch_of, build, config_of, logits, loss_of
+
+SITES = ["embeddings", "blocks.0.attention", "blocks.0.mlp", "blocks.1.attention", "blocks.1.mlp", "head"]
+HEADS = [
+    ("bert", "BertModel", False),
+    ("bert", "BertForSequenceClassification", True),
+    ("bert", "BertForTokenClassification", True),
+    ("bert", "BertForQuestionAnswering", True),
+    ("bert", "BertForMultipleChoice", True),
+    ("bert", "BertForMaskedLM", True),
+    ("bert", "BertForPreTraining", True),
+    ("bert", "BertForNextSentencePrediction", False),
+    ("vit", "ViTModel", False),
+    ("vit", "ViTForImageClassification", True),
+    ("vit", "ViTForMaskedImageModeling", False),
+]
+
+
+@pytest.mark.parametrize(("name", "class_name", "has_head"), HEADS)
+def test_any_task_head_or_none(name, class_name, has_head, tmp_path):
+    cls = getattr(transformers, class_name)
+    model = hd.patch_model(cls(config_of(name)))
+    assert isinstance(model, cls)
+    assert list(hd.drop_rates(model)) == (SITES if has_head else SITES[:-1])
+    as_if_trained(model).save_pretrained(tmp_path)
+    assert_same_tensors(type(model).from_pretrained(tmp_path).state_dict(), model.state_dict())
+
+
+@pytest.mark.parametrize("name", ["bert", "vit"])
+def test_a_patched_config_builds_what_patch_model_does(name):
+    stock = config_of(name)
+    patched = hd.patch_model(build(name), variant="units", sites=["head", "*.mlp"])
+    config = hd.patch_config(stock, variant="units", sites=["head", "*.mlp"])
+    for model in (patched.stock_class(config), transformers.AutoModel.from_config(config)):
+        assert set(model.base_model.state_dict()) >= set(patched.base_model.state_dict())
+    assert list(hd.drop_rates(patched.stock_class(config))) == ["blocks.0.mlp", "blocks.1.mlp", "head"]
+    assert not hasattr(stock, "dropaut")
+
+
+def test_sites_start_at_their_own_rate_or_at_a_tenth():
+    rates = hd.drop_rates(hd.patch_model(build("bert", hidden_dropout_prob=0.2, classifier_dropout=0.6)))
+    assert rates == pytest.approx(dict.fromkeys(SITES, 0.2) | {"head": 0.6})
+    assert hd.drop_rates(hd.patch_model(build("vit"))) == pytest.approx(dict.fromkeys(SITES, 0.1))
+    assert hd.drop_rates(hd.patch_model(build("vit"), rate=0.7)) == pytest.approx(dict.fromkeys(SITES, 0.7))
+    assert max(hd.drop_rates(hd.patch_model(build("bert"), constraint=(0, 0.05))).values()) == pytest.approx(0.05)
+
+
+def test_stock_dropout_is_off_at_patched_sites_and_on_elsewhere():
+    batch = batch_of("vit")
+    everywhere = hd.patch_model(build("vit", hidden_dropout_prob=0.4), variant="fixed", rate=0.0)
+    assert torch.equal(logits(everywhere.train(), batch), logits(everywhere.eval(), batch))
+
+    narrowed = hd.patch_model(build("vit", hidden_dropout_prob=0.4), variant="fixed", rate=0.0, sites="*.attention")
+    zeros = {}
+    for name in ("attention", "mlp", "dropout"):
+        module = narrowed.vit.layers[0].get_submodule(name)
+        module.register_forward_hook(lambda _, args, out, name=name: zeros.update({name: (out[0] == 0).float().mean()}))
+    logits(narrowed.train(), batch)
+    assert zeros["attention"] == 0
+    assert zeros["dropout"] == zeros["mlp"] == pytest.approx(0.4, abs=0.08)
+
+
+@pytest.mark.parametrize("training", [True, False])
+def test_patching_keeps_device_dtype_and_mode(training):
+    model = hd.patch_model(build("bert").to("meta", torch.bfloat16).train(training))
+    assert {(p.device.type, p.dtype) for p in model.parameters()} == {("meta", torch.bfloat16)}
+    assert {module.training for module in model.modules()} == {training}
+    assert {(b.device.type, b.dtype) for layer in named_layers(model).values() for b in layer.buffers()} == {
+        ("meta", torch.float32)
+    }
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        *(hd.DropAutConfig(variant, scaling="test") for variant in ("dropaut", "units", "bottleneck")),
+        *(hd.DropAutConfig.paper(variant) for variant in ("units", "bottleneck")),
+    ],
+)
+def test_a_prediction_ignores_padding_and_the_rest_of_the_batch(settings):
+    model, batch = as_if_trained(hd.patch_model(build("bert"), settings)), batch_of("bert")
+    alone = logits(model, {"input_ids": batch["input_ids"][:1, :5]})
+    torch.testing.assert_close(logits(model, batch)[:1], alone, atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"variant": "unit"}, "variant='unit' is unknown. Choose from dropaut, units"),
+        ({"sites": ["head", "block.*"]}, r"'block\.\*' matches no site. Choose from embeddings"),
+        ({"sites": []}, "names or globs"),
+        ({"constraint": (0.3, 0.1)}, r"Did you mean \(0.1, 0.3\)\?"),
+        ({"constraint": (0, 1.5)}, "from 0 to 1"),
+        ({"constraint": 0.2}, "two drop rates"),
+        ({"rate": 1.0}, "not including"),
+        ({"rate": 0.4, "constraint": (0, 0.2)}, "outside"),
+        ({"reduction_ratio": 0}, "1 or more"),
+        ({"scaling": "both"}, "train, test"),
+        ({"variant": "level", "mode": "paper"}, "no AD network"),
+        ({"varient": "units"}, "not a setting"),
+    ],
+)
+def test_bad_settings_raise_and_leave_the_model_untouched(options, message):
+    model = build("bert")
+    before = copy.deepcopy(model)
+    with pytest.raises(hd.DropAutError, match=message):
+        hd.patch_model(model, **options)
+    with pytest.raises(hd.DropAutError, match=message):
+        hd.patch_config(model.config, **options)
+    assert (type(model), repr(model), model.config) == (type(before), repr(before), before.config)
+
+
+def test_patching_twice_is_refused():
+    model = hd.patch_model(build("bert"), sites="head")
+    with pytest.raises(hd.DropAutError, match="already patched"):
+        hd.patch_model(model)
+    with pytest.raises(hd.DropAutError, match="already patched"):
+        hd.patch_config(model.config)
+    assert list(hd.drop_rates(model)) == ["head"]
+
+
+def test_a_model_that_shares_the_config_stays_stock():
+    config = config_of("bert")
+    first, second = transformers.BertModel(config), transformers.BertModel(config)
+    hd.patch_model(first)
+    assert type(second.config) is transformers.BertConfig
+
+
+def test_a_bare_model_still_returns_hidden_states():
+    model = hd.patch_model(transformers.ViTModel(config_of("vit")))
+    assert len(model(batch_of("vit")["pixel_values"], output_hidden_states=True).hidden_states) == 3
+
+
+def test_a_new_classifier_keeps_the_heads_site():
+    model = hd.patch_model(build("vit"))
+    model.classifier = nn.Linear(32, 7)
+    loss_of(model.train(), batch_of("vit")).backward()
+    assert named_layers(model)["head"].bias.grad.any()
+
+
+def test_patching_after_the_optimizer_warns():
+    model = build("bert")
+    optimizer = torch.optim.AdamW(model.parameters())
+    with pytest.warns(UserWarning, match="Build the optimizer after"):
+        hd.patch_model(model)
+    with warnings.catch_warnings(action="error"):
+        hd.patch_model(build("bert"))
+    assert optimizer.param_groups
+
+
+@pytest.mark.parametrize("wrap", [nn.DataParallel, lambda model: torch.compile(model, backend="eager")])
+def test_patching_a_wrapped_model_is_refused(wrap):
+    with pytest.raises(hd.DropAutError, match="Patch the model first"):
+        hd.patch_model(wrap(build("bert")))
+
+
+def test_a_patched_model_warns_once_if_it_is_never_steered():
+    model, batch = hd.patch_model(build("bert"), variant="level").train(), batch_of("bert", 1)
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        for _ in range(510):
+            model(**batch)
+    assert sum("not being steered" in str(warning.message) for warning in caught) == 1
