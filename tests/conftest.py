@@ -5,7 +5,11 @@ import tempfile
 # These are read at import time, here and in the processes that tests start.
 _CACHE = tempfile.mkdtemp(prefix="hf_dropaut_tests_")
 os.environ.update(
-    HF_DATASETS_CACHE=_CACHE, OMP_NUM_THREADS="1", TOKENIZERS_PARALLELISM="false", CUDA_VISIBLE_DEVICES="", TQDM_DISABLE="1"
+    HF_DATASETS_CACHE=_CACHE,
+    OMP_NUM_THREADS="1",
+    TOKENIZERS_PARALLELISM="false",
+    CUDA_VISIBLE_DEVICES="",
+    TQDM_DISABLE="1",
 )
 
 import pytest  # noqa: E402

@@ -16,7 +16,13 @@ from safetensors.torch import load_file
 from hf_dropaut.cli import main
 
 ROOT = Path(__file__).parent.parent
-TINY_BERT = {"vocab_size": 200, "hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 32}
+TINY_BERT = {
+    "vocab_size": 200,
+    "hidden_size": 32,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+    "intermediate_size": 32,
+}
 TEXT_FLAGS = (
     *("--model_type", "bert", "--config_overrides", json.dumps(TINY_BERT), "--max_length", 24),
     *("--learning_rate", 5e-3, "--per_device_train_batch_size", 16, "--validation_fraction", 0.2, "--mc_samples", 2),
@@ -29,7 +35,9 @@ def review_rows(count=300):
     filler = ["the", "film", "plot", "was", "and", "acting", "very", "quite", "café"]
     words = {"negative": ["awful", "dull", "bad"], "positive": ["great", "moving", "good"]}
     labels = sorted(list(words) * (count // 2))
-    return [(" ".join([*rng.choices(filler, k=rng.randint(1, 8)), rng.choice(words[label])]), label) for label in labels]
+    return [
+        (" ".join([*rng.choices(filler, k=rng.randint(1, 8)), rng.choice(words[label])]), label) for label in labels
+    ]
 
 
 def write_reviews(path, rows=None, header=("text", "label"), encoding="utf-8", **dialect):
@@ -64,7 +72,12 @@ def error_of(capsys, *args):
 
 def python(*args, check=True, env=None, cwd=None):
     done = subprocess.run(
-        [sys.executable, *map(str, args)], capture_output=True, text=True, env=os.environ | (env or {}), cwd=cwd, timeout=600
+        [sys.executable, *map(str, args)],
+        capture_output=True,
+        text=True,
+        env=os.environ | (env or {}),
+        cwd=cwd,
+        timeout=600,
     )
     assert not check or done.returncode == 0, done.stdout + done.stderr
     return done
@@ -74,7 +87,9 @@ def two_processes(*args):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
-    return python("-m", "torch.distributed.run", "--nproc_per_node", 2, "--master_addr", "127.0.0.1", "--master_port", port, *args)
+    return python(
+        "-m", "torch.distributed.run", "--nproc_per_node", 2, "--master_addr", "127.0.0.1", "--master_port", port, *args
+    )
 
 
 def weights_of(folder):

@@ -11,7 +11,17 @@ from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSeq2SeqLM
 import hf_dropaut as hd
 from helpers import assert_same_tensors
 from hf_dropaut.layers import named_layers
-from zoo import ARCHITECTURES, TRANSFORMERS, as_if_trained, auto_class_of, batch_of, build, logits, loss_of, parameter_count
+from zoo import (
+    ARCHITECTURES,
+    TRANSFORMERS,
+    as_if_trained,
+    auto_class_of,
+    batch_of,
+    build,
+    logits,
+    loss_of,
+    parameter_count,
+)
 
 every_architecture = pytest.mark.parametrize("name", ARCHITECTURES)
 GENERATORS = [("gpt2", AutoModelForCausalLM), ("t5", AutoModelForSeq2SeqLM)]

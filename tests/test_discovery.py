@@ -64,7 +64,11 @@ def test_pytorchs_own_transformer():
     model, x = nn.TransformerEncoderLayer(16, 2, 40, batch_first=True).eval(), torch.randn(2, 5, 16)
     before = model(x)
     hd.patch_model(model, example_inputs=x)
-    assert {n: layer.width for n, layer in named_layers(model).items()} == {"dropout1": 16, "dropout": 40, "dropout2": 16}
+    assert {n: layer.width for n, layer in named_layers(model).items()} == {
+        "dropout1": 16,
+        "dropout": 40,
+        "dropout2": 16,
+    }
     torch.testing.assert_close(model(x), before)
 
 
@@ -135,7 +139,9 @@ def test_a_shared_dropout_serves_several_threads():
 
 
 def test_layers_placed_by_hand_can_be_scaled_and_exported():
-    model = nn.Sequential(nn.Flatten(), nn.Linear(30, 16), nn.ReLU(), hd.BottleneckDropAut(16, rate=0.3), nn.Linear(16, 3))
+    model = nn.Sequential(
+        nn.Flatten(), nn.Linear(30, 16), nn.ReLU(), hd.BottleneckDropAut(16, rate=0.3), nn.Linear(16, 3)
+    )
     twin = copy.deepcopy(model)
     report = hd.fit_scale_vectors(model.eval(), [BATCH], [BATCH])
     assert list(report.vectors) == ["3"]
@@ -149,4 +155,6 @@ def test_layers_placed_by_hand_can_be_scaled_and_exported():
 def test_patched_models_inside_a_plain_module():
     towers = nn.ModuleDict({name: as_if_trained(hd.patch_model(build("bert"))) for name in ("left", "right")})
     assert len(hd.drop_rates(towers)) == 12
-    torch.testing.assert_close(logits(hd.export_plain(towers).left, batch_of("bert")), logits(towers.left, batch_of("bert")))
+    torch.testing.assert_close(
+        logits(hd.export_plain(towers).left, batch_of("bert")), logits(towers.left, batch_of("bert"))
+    )

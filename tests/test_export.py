@@ -20,7 +20,10 @@ def test_the_export_loads_in_a_python_without_the_package(tmp_path):
         model = as_if_trained(hd.patch_model(build(name)))
         model.save_pretrained(tmp_path / "patched")
         hd.export_plain(auto_class_of(name).from_pretrained(tmp_path / "patched")).save_pretrained(tmp_path / name)
-        torch.save((inputs_of(name), logits(model, inputs_of(name)), parameter_count(build(name))), tmp_path / name / "expected")
+        torch.save(
+            (inputs_of(name), logits(model, inputs_of(name)), parameter_count(build(name))),
+            tmp_path / name / "expected",
+        )
         assert "dropaut" not in (tmp_path / name / "config.json").read_text().lower()
     script = f"""
 import sys
@@ -38,7 +41,9 @@ for name, auto in {[(name, auto_class_of(name).__name__) for name in names]}:
 def test_the_export_runs_in_onnx_runtime(tmp_path, name):
     model, inputs = as_if_trained(hd.patch_model(build(name, num_hidden_layers=1))), inputs_of(name)
     torch.onnx.export(hd.export_plain(model), (), tmp_path / "model.onnx", kwargs=inputs, verbose=False)
-    (output,) = onnxruntime.InferenceSession(tmp_path / "model.onnx").run(None, {k: v.numpy() for k, v in inputs.items()})
+    (output,) = onnxruntime.InferenceSession(tmp_path / "model.onnx").run(
+        None, {k: v.numpy() for k, v in inputs.items()}
+    )
     torch.testing.assert_close(torch.from_numpy(output), logits(model, inputs), atol=1e-5, rtol=0)
 
 

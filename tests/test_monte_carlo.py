@@ -54,7 +54,9 @@ def test_no_sample_is_kept():
     assert max(alive) <= 1
 
 
-@pytest.mark.parametrize(("options", "message"), [({"samples": 0}, "1 or more"), ({"mean": "median"}, "geometric"), ({}, "no dropout")])
+@pytest.mark.parametrize(
+    ("options", "message"), [({"samples": 0}, "1 or more"), ({"mean": "median"}, "geometric"), ({}, "no dropout")]
+)
 def test_bad_arguments(options, message):
     with pytest.raises(hd.DropAutError, match=message):
         hd.mc_predict(nn.Linear(2, 2), torch.ones(1, 2), **options)

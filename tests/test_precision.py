@@ -53,7 +53,9 @@ def test_autocast_gradients_are_close_to_fp32(variant, dtype):
         torch.manual_seed(3)
         with torch.autocast("cpu", dtype, enabled=enabled):
             y = layer(x)
-        results.append(torch.cat([g.flatten() for g in torch.autograd.grad(y.square().mean(), list(layer.parameters()))]))
+        results.append(
+            torch.cat([g.flatten() for g in torch.autograd.grad(y.square().mean(), list(layer.parameters()))])
+        )
     assert torch.cosine_similarity(*results, dim=0) > 0.97
 
 

@@ -46,12 +46,17 @@ def test_a_newer_format_is_refused(tmp_path):
 def test_a_missing_tensor_is_an_error(tmp_path, lost):
     saved(tmp_path)
     save_file({k: v.clone() for k, v in weights_of(tmp_path).items() if lost not in k}, tmp_path / "model.safetensors")
-    for loader in (load, lambda path: BertForSequenceClassification.from_pretrained(path, config=AutoConfig.from_pretrained(path))):
+    for loader in (
+        load,
+        lambda path: BertForSequenceClassification.from_pretrained(path, config=AutoConfig.from_pretrained(path)),
+    ):
         with pytest.raises(hd.DropAutError, match="Tensors are missing"):
             loader(tmp_path)
 
 
-@pytest.mark.parametrize("name", ["bert", "vit", "gpt2", "t5", "swin", "distilbert", "modernbert", "wrapped-timm-resnet"])
+@pytest.mark.parametrize(
+    "name", ["bert", "vit", "gpt2", "t5", "swin", "distilbert", "modernbert", "wrapped-timm-resnet"]
+)
 @pytest.mark.parametrize("options", [{}, {"vectors": False, "scaling": "test"}])
 def test_the_stock_class_refuses_a_model_that_it_would_misread(tmp_path, name, options):
     model = saved(tmp_path, name, **options)
@@ -63,7 +68,9 @@ def test_the_stock_class_refuses_a_model_that_it_would_misread(tmp_path, name, o
 @pytest.mark.parametrize("name", ["bert", "vit"])
 def test_the_stock_class_may_read_a_model_whose_inference_is_the_identity(tmp_path, name):
     model = saved(tmp_path, name, vectors=False)
-    assert torch.equal(logits(model.stock_class.from_pretrained(tmp_path), batch_of(name)), logits(model, batch_of(name)))
+    assert torch.equal(
+        logits(model.stock_class.from_pretrained(tmp_path), batch_of(name)), logits(model, batch_of(name))
+    )
 
 
 class CustomHead(BertPreTrainedModel):

@@ -103,7 +103,8 @@ def test_an_ordinary_model_keeps_its_own_rates():
 
 
 @pytest.mark.parametrize(
-    ("name", "auto"), [("gpt2", AutoModelForCausalLM), ("t5", AutoModelForSeq2SeqLM), ("bert", AutoModelForTokenClassification)]
+    ("name", "auto"),
+    [("gpt2", AutoModelForCausalLM), ("t5", AutoModelForSeq2SeqLM), ("bert", AutoModelForTokenClassification)],
 )
 def test_token_level_losses_and_tied_heads(name, auto):
     model, batch = build(name, auto), batch_of(name)

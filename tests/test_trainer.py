@@ -24,7 +24,13 @@ class Counting(list):
 
 def trainer_of(folder, name="bert", model=None, callback=None, trainer_options=None, **options):
     torch.manual_seed(0)
-    defaults = {"max_steps": 20, "per_device_train_batch_size": 8, "learning_rate": 1e-2, "logging_steps": 5, "save_strategy": "no"}
+    defaults = {
+        "max_steps": 20,
+        "per_device_train_batch_size": 8,
+        "learning_rate": 1e-2,
+        "logging_steps": 5,
+        "save_strategy": "no",
+    }
     return Trainer(
         model or hd.patch_model(build(name)),
         TrainingArguments(folder, use_cpu=True, report_to=[], disable_tqdm=True, **defaults | options),
@@ -44,7 +50,8 @@ def test_overfitting_raises_the_logged_rate(tmp_path, options):
 
 
 @pytest.mark.parametrize(
-    "options", [{}, {"label_smoothing_factor": 0.3}, {"gradient_accumulation_steps": 4, "per_device_train_batch_size": 4}]
+    "options",
+    [{}, {"label_smoothing_factor": 0.3}, {"gradient_accumulation_steps": 4, "per_device_train_batch_size": 4}],
 )
 def test_both_losses_are_on_one_scale(tmp_path, options):
     """With nothing learned, held-out and training loss are equal, whatever the smoothing or the accumulation."""
@@ -64,7 +71,9 @@ def test_a_language_model_with_accumulation_and_smoothing(tmp_path):
 
 def test_steering_reads_only_its_own_set(tmp_path):
     held_out, evaluation = Counting(rows("bert", 32, 64)), Counting(rows("bert", 64, 96))
-    trainer_of(tmp_path, callback=hd.DropAutCallback(held_out, every=4), trainer_options={"eval_dataset": evaluation}).train()
+    trainer_of(
+        tmp_path, callback=hd.DropAutCallback(held_out, every=4), trainer_options={"eval_dataset": evaluation}
+    ).train()
     assert (held_out.reads, evaluation.reads) == (5 * 8, 0)
 
 
@@ -74,7 +83,9 @@ def test_extra_columns_a_custom_loss_and_trackers(tmp_path):
             tracked.append(logs.get("drop_rate"))
 
     tracked = []
-    held_out = Dataset.from_list([{**row, "text": "unused"} for row in rows("bert", 32, 64)]).rename_column("labels", "label")
+    held_out = Dataset.from_list([{**row, "text": "unused"} for row in rows("bert", 32, 64)]).rename_column(
+        "labels", "label"
+    )
     callback = hd.DropAutCallback(held_out, loss_fn=lambda outputs, labels: torch.tensor(1.0))
     trainer = trainer_of(tmp_path, callback=callback)
     trainer.callback_handler.callbacks.insert(1, Tracker())  # where Trainer puts its integrations
@@ -91,7 +102,9 @@ def test_resuming_restores_every_tensor(tmp_path, name, settings):
         return model.state_dict()
 
     unbroken = run(tmp_path / "a")
-    torch.testing.assert_close(run(tmp_path / "b", resume_from_checkpoint=str(tmp_path / "a" / "checkpoint-8")), unbroken)
+    torch.testing.assert_close(
+        run(tmp_path / "b", resume_from_checkpoint=str(tmp_path / "a" / "checkpoint-8")), unbroken
+    )
 
 
 @pytest.mark.parametrize("name", ["bert", "vit"])
@@ -100,7 +113,9 @@ def test_the_best_model_is_loaded_whole(tmp_path, name):
     trainer = trainer_of(tmp_path, name, trainer_options={"eval_dataset": rows(name, 64, 96)}, **options)
     trainer.train()
     assert trainer.state.best_global_step < 20
-    assert_same_tensors(trainer.model.state_dict(), weights_of(tmp_path / f"checkpoint-{trainer.state.best_global_step}"))
+    assert_same_tensors(
+        trainer.model.state_dict(), weights_of(tmp_path / f"checkpoint-{trainer.state.best_global_step}")
+    )
 
 
 def test_mistakes_are_caught_before_the_first_step(tmp_path):

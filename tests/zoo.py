@@ -12,7 +12,10 @@ _ENCODER = {"hidden_size": WIDTH, "num_hidden_layers": 2, "num_attention_heads":
 _TOKENS = {"vocab_size": 50, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
 _PATCHES = {"image_size": 32, "patch_size": 8}
 _TIMM = {
-    "timm-vit": ("vit_tiny_patch16_224", {"img_size": 32, "patch_size": 8, "embed_dim": WIDTH, "depth": 2, "num_heads": 2}),
+    "timm-vit": (
+        "vit_tiny_patch16_224",
+        {"img_size": 32, "patch_size": 8, "embed_dim": WIDTH, "depth": 2, "num_heads": 2},
+    ),
     "timm-resnet": ("resnet18", {"layers": (1, 1, 1, 1), "channels": (32, 32, 32, 32), "zero_init_last": False}),
     "timm-convnext": ("convnext_tiny", {"depths": (1, 1, 1, 1), "dims": (32, 32, 48, 48), "ls_init_value": 1.0}),
     "timm-convnext-nchw": ("convnext_atto", {"depths": (1, 1, 1, 1), "dims": (32, 32, 48, 48), "ls_init_value": 1.0}),
@@ -25,7 +28,8 @@ TEXT = {
     "deberta-v2": _ENCODER | _TOKENS | {"pooler_hidden_size": WIDTH, "relative_attention": True},
     "modernbert": _ENCODER | _TOKENS | {"cls_token_id": 1, "sep_token_id": 2},
     "gpt2": {"n_embd": WIDTH, "n_layer": 2, "n_head": 2} | _TOKENS,
-    "t5": {"d_model": WIDTH, "d_kv": 16, "d_ff": 48, "num_layers": 1, "num_heads": 2, "decoder_start_token_id": 0} | _TOKENS,
+    "t5": {"d_model": WIDTH, "d_kv": 16, "d_ff": 48, "num_layers": 1, "num_heads": 2, "decoder_start_token_id": 0}
+    | _TOKENS,
     "electra": _ENCODER | _TOKENS | {"embedding_size": 16},  # has no table row
 }
 IMAGES = {

@@ -126,15 +126,20 @@ def _header(path: Path, encoding: str) -> tuple[str, int, dict[int, str]]:
     def filled(cells: list[str]) -> int:
         return sum(map(bool, map(str.strip, cells)))
 
+    def names_a_label(cells: list[str]) -> bool:
+        return len(cells) > 1 and "label" in (cell.strip().casefold() for cell in cells)
+
     starts = {delimiter: rows for delimiter in _DELIMITERS if (rows := first_rows(delimiter))}
     if len(starts) < len(_DELIMITERS):
         raise DropAutError(f"{path} is empty.")
     delimiter = max(starts, key=lambda candidate: filled(starts[candidate][0][1]))
     number, cells = starts[delimiter][0]
-    if filled(cells) == 1 and any(filled(row) > 1 for rows in starts.values() for _, row in rows[1:]):
+    below = [row for rows in starts.values() for _, row in rows[1:]]
+    header_is_below = any(map(names_a_label, below)) and not names_a_label(cells)
+    if header_is_below or (filled(cells) == 1 and any(filled(row) > 1 for row in below)):
         raise DropAutError(
-            f"{path}, row {number}: {cells[0][:60]!r} looks like a title, not a header. Delete the rows above the "
-            "column names, and separate columns by commas, semicolons or tabs."
+            f"{path}, row {number}: {cells[0].strip(_DELIMITERS)[:60]!r} looks like a title, not a header. Delete the "
+            "rows above the column names, and separate columns by commas, semicolons or tabs."
         )
     names = {position: cell.strip() for position, cell in enumerate(cells) if cell.strip()}
     if len({name.casefold() for name in names.values()}) < len(names):

@@ -50,11 +50,14 @@ def decode_images(split: Split) -> Dataset:
     rows, folder = split.inputs(), split.table.folder.absolute()
     (column,) = split.columns.inputs
 
+    def path_of(cell: object) -> Path:
+        return folder / str(cell).strip().replace("\\", "/")
+
     def source_of(value: Any) -> Path | bytes:
         value = (value["bytes"] or value["path"]) if isinstance(value, dict) else value
         if not value:
             raise DropAutError("the image is missing. Fill it in, or delete the row.")
-        return value if isinstance(value, bytes) else folder / str(value).strip().replace("\\", "/")
+        return value if isinstance(value, bytes) else path_of(value)
 
     def decode(value: Any, position: int) -> dict[str, Any]:
         try:
@@ -71,7 +74,7 @@ def decode_images(split: Split) -> Dataset:
 
     # Files can change under an unchanged table, so their times belong in the cache key.
     files = (
-        folder / str(value).strip() for batch in rows.iter(1000) for value in batch[column] if isinstance(value, str)
+        path_of(value) for batch in rows.iter(1000) for value in batch[column] if isinstance(value, str)
     )
     times = hash(tuple(path.stat().st_mtime_ns for path in files if path.exists()))
     return rows.map(

@@ -81,6 +81,7 @@ class TextExamples:
             return {**encoded, "length": list(map(len, encoded["input_ids"]))}
 
         rows = split.inputs()
+        tokenizer.backend_tokenizer.no_truncation()  # left on by any earlier call, and it would change the cache key
         recipe = (
             rows._fingerprint,
             tokenizer.backend_tokenizer.to_str(),

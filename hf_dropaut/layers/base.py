@@ -94,6 +94,8 @@ class AutoDropout(nn.Module):
             if name == "hidden_weight" or (name == "weight" and self.paper):
                 bound = math.sqrt(6 / sum(parameter.shape))  # Glorot
                 parameter.uniform_(-bound, bound)
+            elif name == "hidden_bias" and not self.paper and len(parameter) < 4:
+                parameter.fill_(1)  # so few ReLUs could all start dead, and would never learn
             else:
                 parameter.zero_()
         self._scaled = None

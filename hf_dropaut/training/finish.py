@@ -66,7 +66,7 @@ def final_scores(model: Any, data: Data, batch_size: int, mc_samples: int, seed:
     results["inference"] = {"examples": MC_EXAMPLES if is_large else len(data.test.labels), "samples": mc_samples}
     results["inference"] |= with_and_without(indices) if is_large else test
     if mc_samples:
-        set_seed(seed, device_specific=True)
+        set_seed(seed + PartialState().process_index)
         results["inference"]["monte_carlo"] = score(model, data.test, batch_size, indices=indices, samples=mc_samples)
     return results
 

@@ -1,0 +1,148 @@
+"""The real `huggingface_hub` client against a server on 127.0.0.1."""
+
+import json
+import os
+import re
+import shlex
+import subprocess
+import sys
+import threading
+
+import pytest
+
+from helpers import ROOT, TEXT_FLAGS, train
+from hub_server import TOKEN, Hub
+
+SETUP = """
+import os, torch, hf_dropaut as hd
+from hf_dropaut.cli import main
+from transformers import AutoModelForSequenceClassification as Auto
+
+def difference(first, second):
+    ids = torch.tensor([[2, 30, 41, 3]])
+    return (Auto.from_pretrained(first)(ids).logits - Auto.from_pretrained(second)(ids).logits).abs().max().item()
+"""
+
+
+@pytest.fixture(scope="module")
+def hub():
+    with Hub() as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+@pytest.fixture(scope="module")
+def client(hub, tmp_path_factory):
+    """Runs code in a process that knows no Hub but ours. Returns its `result` and what it printed."""
+    env = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
+    env |= {"HF_ENDPOINT": hub.url, "HF_HOME": str(tmp_path_factory.mktemp("home")), "NO_PROXY": "127.0.0.1"}
+    env |= {"HF_HUB_DISABLE_XET": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
+    command = [sys.executable, ROOT / "tests/workers/hub_client.py"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=env) as process:
+
+        def run(code, token=TOKEN):
+            print(json.dumps(f"import os; os.environ['HF_TOKEN'] = {token!r}\n{code}"), file=process.stdin, flush=True)
+            return json.loads(process.stdout.readline())
+
+        assert run(SETUP)[0] is None
+        yield run
+
+
+def command(*args):
+    return f"result = main({list(map(str, args))})"
+
+
+def model_type(hub, repo):
+    return json.loads(hub.repos[repo]["config.json"])["model_type"]
+
+
+@pytest.mark.parametrize(
+    ("repo", "flags", "saved_type"),
+    [("user/plain", ["--private"], "bert"), ("user/patched", ["--patched"], "hf_dropaut")],
+)
+def test_push_then_load_by_id(hub, client, text_run, repo, flags, saved_type):
+    assert client(command("push", text_run, repo, *flags))[0] == 0
+    files = hub.repos[repo]
+    assert (model_type(hub, repo), hub.private[repo]) == (saved_type, "--private" in flags)
+    assert client(f"result = difference({repo!r}, {str(text_run)!r})")[0] < 1e-5
+    expected = {
+        "README.md",
+        "config.json",
+        "model.safetensors",
+        "results.json",
+        "tokenizer.json",
+        "tokenizer_config.json",
+    }
+    expected |= {f"plots/{path.name}" for path in (text_run / "plots").iterdir()}
+    assert files.keys() == expected | ({"dropaut.safetensors"} if saved_type == "bert" else set())
+    for secret in (str(text_run.parent.parent), TOKEN):
+        assert [name for name, data in files.items() if secret.encode() in data] == []
+    snippet = re.search(r"```python\n(.*?)```", files["README.md"].decode(), re.DOTALL)[1]
+    assert ("import hf_dropaut" in snippet) == (saved_type == "hf_dropaut")
+    assert "'label'" in client(snippet)[1]
+
+
+def test_push_to_hub_on_the_model(hub, client, text_run):
+    code = f"Auto.from_pretrained({str(text_run)!r}).push_to_hub('user/method')"
+    assert client(f"{code}\nresult = difference('user/method', {str(text_run)!r})")[0] == 0
+    assert b"hf_dropaut" in hub.repos["user/method"]["README.md"]
+
+
+def test_a_model_that_cannot_be_folded_is_pushed_patched(hub, client, tmp_path, reviews):
+    flags = (
+        *TEXT_FLAGS,
+        "--train_file",
+        reviews,
+        "--max_steps",
+        5,
+        "--scaling",
+        "test",
+        "--output_dir",
+        tmp_path / "gated",
+    )
+    status, printed = client(command("train", *flags, "--push_to_hub", "--hub_private_repo"))
+    assert (status, model_type(hub, "user/gated"), hub.private["user/gated"]) == (0, "hf_dropaut", True)
+    assert "cannot be folded" in printed
+    assert client(f"result = difference('user/gated', {str(tmp_path / 'gated')!r})")[0] == 0
+
+
+@pytest.mark.parametrize(("token", "message"), [("hf_wrong", "refused the token (401)"), ("", "not logged in")])
+def test_the_login_is_checked_before_training(client, tmp_path, reviews, token, message):
+    flags = (
+        *TEXT_FLAGS,
+        "--train_file",
+        reviews,
+        "--output_dir",
+        tmp_path / "run",
+        "--push_to_hub",
+        "--hub_model_id",
+        "user/x",
+    )
+    status, printed = client(command("train", *flags), token)
+    assert status == 2
+    assert message in printed
+    assert "hf auth login" in printed
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_dropped_connection_loses_nothing_and_prints_the_retry(hub, client, tmp_path, reviews, monkeypatch):
+    folder = tmp_path / "it's a run; $(x)"
+    train(folder, *TEXT_FLAGS, "--train_file", reviews, "--max_steps", 1)
+    before = {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+    with monkeypatch.context() as patch:
+        patch.setattr(hub, "drops_uploads", True)
+        status, printed = client(command("push", folder, "user/flaky", "--private"))
+    assert (status, hub.repos["user/flaky"]) == (2, {})
+    assert {path: path.read_bytes() for path in before} == before
+    retry = shlex.split(printed.splitlines()[-1].partition("To retry: ")[2])
+    assert retry == ["hf-dropaut", "push", str(folder), "user/flaky", "--private"]
+    assert client(command(*retry[1:]))[0] == 0
+    assert "model.safetensors" in hub.repos["user/flaky"]
+
+
+def test_private_is_refused_for_a_repository_that_is_public(hub, client, text_run):
+    hub.repos["user/open"], hub.private["user/open"] = {}, False
+    status, printed = client(command("push", text_run, "user/open", "--private"))
+    assert (status, hub.repos["user/open"]) == (2, {})
+    assert "is public" in printed

@@ -1,0 +1,83 @@
+"""Run under torchrun with two processes. Each writes what it saw into the folder that the first argument names."""
+
+import json
+import sys
+from pathlib import Path
+
+import torch
+from safetensors.torch import save_file
+from torch import distributed
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.nn.parallel import DistributedDataParallel
+
+sys.path.insert(0, str(Path(__file__).parent.parent))
+
+import hf_dropaut as hd
+from hf_dropaut.cli import main
+from hf_dropaut.layers import named_layers
+from hf_dropaut.training import finish, run
+from zoo import batch_of, build, loss_of
+
+folder, flags = Path(sys.argv[1]), sys.argv[2:]
+distributed.init_process_group("gloo")
+rank = distributed.get_rank()
+seen = {"processes": distributed.get_world_size(), "fits": 0, "writes": 0}
+
+
+def refusal(model):
+    try:
+        hd.patch_model(model)
+    except hd.DropAutError as error:
+        return str(error)
+
+
+def library_checks():
+    torch.manual_seed(0)
+    wrapper = DistributedDataParallel(build("vit"))
+    seen["refusals"] = [refusal(wrapper), refusal(wrapper.module)]
+
+    paper = DistributedDataParallel(hd.patch_model(build("vit"), hd.DropAutConfig.paper()).train())
+    for _ in range(2):  # the second step fails if a trainable parameter got no gradient
+        loss_of(paper, batch_of("vit")).backward()
+
+    model, mesh = hd.patch_model(build("bert")).train(), init_device_mesh("cpu", (2,))
+    for module in (*model.bert.encoder.layer, model):
+        fully_shard(module, mesh=mesh)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-2)
+    loss_of(model, batch_of("bert", 2 + rank)).backward()
+    optimizer.step()
+    hd.RateSteering(model).update(1.0, 2.0 + rank)
+    state = get_model_state_dict(model, options=StateDictOptions(full_state_dict=True))
+    seen["sharded_rates"] = hd.drop_rates(model)
+    save_file({name: tensor.contiguous() for name, tensor in state.items()}, folder / f"sharded-{rank}.safetensors")
+    model.save_pretrained(folder / "sharded", state_dict=state, is_main_process=rank == 0)
+
+
+def counted(function, key):
+    def wrapper(*args, **kwargs):
+        seen[key] += 1
+        return function(*args, **kwargs)
+
+    return wrapper
+
+
+def watched_model(*args, build_model=run.build_model):
+    def note_mask(layer, inputs, output):
+        if layer.training:
+            seen.setdefault("mask", (output == 0).flatten()[:500].tolist())
+
+    models.append(build_model(*args))
+    named_layers(models[0])["head"].register_forward_hook(note_mask)
+    return models[0]
+
+
+library_checks()
+models = []
+run.build_model = watched_model
+run.write_run = counted(run.write_run, "writes")
+finish.fit_scale_vectors = counted(finish.fit_scale_vectors, "fits")
+seen["status"] = main(["train", *flags, "--output_dir", str(folder / "run")])
+save_file(models[0].state_dict(), folder / f"final-{rank}.safetensors")
+(folder / f"seen-{rank}.json").write_text(json.dumps(seen))
