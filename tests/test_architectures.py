@@ -15,6 +15,7 @@ from zoo import (
     ARCHITECTURES,
     TRANSFORMERS,
     as_if_trained,
+    assert_same_logits,
     auto_class_of,
     batch_of,
     build,
@@ -69,7 +70,7 @@ def test_save_and_load(name, scaling, tmp_path):
         load_model(loaded := patched(name, scaling=scaling), tmp_path / "model.safetensors")
     assert type(loaded) is type(model)
     assert_same_tensors(loaded.state_dict(), model.state_dict())
-    assert torch.equal(logits(loaded, batch_of(name)), logits(model, batch_of(name)))
+    assert_same_logits(loaded, model, batch_of(name))
 
 
 @pytest.mark.parametrize("name", TRANSFORMERS)
@@ -87,7 +88,7 @@ def test_a_stock_checkpoint_loads_with_a_patched_config(name, tmp_path):
     stock = build(name)
     stock.save_pretrained(tmp_path)
     model = auto_class_of(name).from_pretrained(tmp_path, config=hd.patch_config(stock.config))
-    assert torch.equal(logits(model, batch_of(name)), logits(stock, batch_of(name)))
+    assert_same_logits(model, stock, batch_of(name))
     assert hd.drop_rates(model, batch_of(name)) == pytest.approx(hd.drop_rates(hd.patch_model(stock)))
 
 

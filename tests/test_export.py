@@ -32,7 +32,8 @@ import torch, transformers
 for name, auto in {[(name, auto_class_of(name).__name__) for name in names]}:
     model, info = getattr(transformers, auto).from_pretrained(name, output_loading_info=True)
     inputs, expected, count = torch.load(name + "/expected", weights_only=True)
-    print(not any(info.values()), model.num_parameters() == count, bool((model(**inputs).logits - expected).abs().max() < 1e-5))
+    error = (model(**inputs).logits - expected).abs().max().item()
+    print(not any(info.values()), model.num_parameters() == count, error < 1e-5)
 """
     assert python("-c", script, cwd=tmp_path).stdout.splitlines() == ["True True True"] * len(names)
 

@@ -22,7 +22,7 @@ from helpers import (
 )
 from hf_dropaut.data.settings import DataSettings
 from hf_dropaut.data.splits import load_splits
-from hf_dropaut.training import run
+from hf_dropaut.training import loop, run
 from hf_dropaut.training.arguments import parse_settings, recipe_names
 from hf_dropaut.training.loop import build_optimizer
 from hf_dropaut.training.metrics import Classification
@@ -43,23 +43,14 @@ def test_the_results_are_those_of_the_saved_model(image_run):
         assert {"accuracy", "log_loss", "calibration_error"} <= results["inference"][method].keys()
 
 
-def test_the_best_epoch_is_kept(tmp_path):
-    """The labels are noise, so the validation loss is best early."""
-    rng = np.random.default_rng(0)
-    path = write_reviews(tmp_path / "a.csv", [(text, rng.integers(2)) for text, _ in review_rows()])
-    flags = (
-        "--num_train_epochs",
-        6,
-        "--metric_for_best_model",
-        "eval_loss",
-        "--no_scale_vectors",
-        "--learning_rate",
-        0.02,
-    )
-    results = train(tmp_path / "run", *TEXT_FLAGS, "--train_file", path, *flags)
-    losses = [entry["log_loss"] for entry in json.loads((tmp_path / "run" / "history.json").read_text())["validation"]]
-    assert results["validation_log_loss"] == pytest.approx(min(losses)) != losses[-1]
-    assert results["scale_vectors"] is None
+@pytest.mark.parametrize(("metric", "epoch"), [("eval_loss", 2), ("accuracy", 3)])
+def test_the_best_epoch_is_kept(tmp_path, reviews, monkeypatch, metric, epoch):
+    scores = iter([(0.5, 0.7), (0.6, 0.3), (0.9, 0.4), (0.8, 0.5)])
+    monkeypatch.setattr(loop, "score", lambda *_, **__: dict(zip(("accuracy", "log_loss"), next(scores), strict=True)))
+    flags = ("--num_train_epochs", 4, "--metric_for_best_model", metric, "--no_scale_vectors", "--save_total_limit", 4)
+    results = train(tmp_path, *TEXT_FLAGS, "--train_file", reviews, *flags)
+    assert (results["run"]["best_epoch"], results["scale_vectors"]) == (epoch, None)
+    assert_same_tensors(weights_of(tmp_path), weights_of(tmp_path / f"checkpoint-{14 * epoch}"))
 
 
 def test_test_labels_have_no_effect_on_the_model(tmp_path, reviews):

@@ -95,6 +95,11 @@ def logits(model, batch):
     return logits_of(run(model, batch)[0])
 
 
+def assert_same_logits(first, second, batch):
+    """Up to the last bits: even a stock model's depend on how its loaded weights are aligned in memory."""
+    torch.testing.assert_close(logits(first, batch), logits(second, batch), rtol=0, atol=1e-6)
+
+
 def loss_of(model, batch):
     output, labels = run(model, batch)
     return torch.nn.functional.cross_entropy(logits_of(output), labels)

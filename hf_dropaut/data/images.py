@@ -73,9 +73,7 @@ def decode_images(split: Split) -> Dataset:
         )
 
     # Files can change under an unchanged table, so their times belong in the cache key.
-    files = (
-        path_of(value) for batch in rows.iter(1000) for value in batch[column] if isinstance(value, str)
-    )
+    files = (path_of(value) for batch in rows.iter(1000) for value in batch[column] if isinstance(value, str))
     times = hash(tuple(path.stat().st_mtime_ns for path in files if path.exists()))
     return rows.map(
         decode,

@@ -38,7 +38,7 @@ def _named_tables(name: str, settings: DataSettings) -> dict[str, Table]:
         return _tables_of(datasets.load_dataset(name, settings.dataset_config_name), name)
     except Exception as error:  # the Hub client, the file system and Arrow each raise their own
         raise DropAutError(
-            f"--dataset_name {name} cannot be loaded ({error}). Check the id and the connection, or give a local folder."
+            f"--dataset_name {name} cannot be loaded ({error}). Check the id and connection, or give a local folder."
         ) from error
 
 

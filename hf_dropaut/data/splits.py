@@ -74,7 +74,8 @@ def load_splits(settings: DataSettings, seed: int) -> Splits:
     if len(held_out["validation"]) < SMALL_VALIDATION:
         warnings.warn(
             f"The validation set has only {len(held_out['validation'])} examples, so steering and the choice of the "
-            f"best epoch will be noisy. Use at least {SMALL_VALIDATION}: see --validation_fraction and --validation_file.",
+            f"best epoch will be noisy. Use at least {SMALL_VALIDATION}: "
+            "see --validation_fraction and --validation_file.",
             stacklevel=2,
         )
     return Splits(train, held_out["validation"], held_out["test"], classes)
@@ -110,7 +111,8 @@ def carve(split: Split, size: int, rng: np.random.Generator) -> tuple[Split, Spl
     size = min(size, len(split) - len(np.unique(split.labels)))
     if size < 1:
         raise DropAutError(
-            f"{split.table.origin} has too few rows to hold any out. Add rows, or give --validation_file and --test_file."
+            f"{split.table.origin} has too few rows to hold any out. "
+            "Add rows, or give --validation_file and --test_file."
         )
     order = stratified_order(split.labels, rng)
     return split.subset(np.sort(order[:-size])), split.subset(np.sort(order[-size:]))

@@ -67,7 +67,8 @@ def _checked_texts(split: Split, rows: dict[str, list[Any]], positions: Sequence
         for position, text in zip(positions, column, strict=False):
             if len(text) > MAX_TEXT_CHARACTERS:
                 raise DropAutError(
-                    f"{split.where(position)}: the text is over the limit of {MAX_TEXT_CHARACTERS:,} characters. Shorten it."
+                    f"{split.where(position)}: the text is over the limit of {MAX_TEXT_CHARACTERS:,} characters. "
+                    "Shorten it."
                 )
     return columns
 

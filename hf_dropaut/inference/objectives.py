@@ -16,7 +16,7 @@ MAX_CACHE_BYTES = 1 << 30  # for each of training and validation; past it, a uni
 
 class Objective(Protocol):
     def predictions(self, vectors: Sequence[Tensor]) -> Iterator[tuple[Tensor, Tensor]]:
-        """One pass over the data: each batch's logits (n, classes) and labels (n,), under the vectors as they are then."""
+        """One pass over the data: each batch's logits (n, classes) and labels (n,), under the current vectors."""
 
 
 class ModelObjective:

@@ -34,7 +34,7 @@ def draw_plots(
     """Draw each plot that there are data for. The three mappings hold one value per unit, by site."""
     for name, draw, values in (
         (LOSS, _draw_loss, history if history.get("losses") else None),
-        (RATES, _draw_rates, history.get("rates")),
+        (RATES, _draw_rates, history if history.get("rates") else None),
         (UNIT_RATES, _draw_unit_rates, unit_rates),
         (ACTIVATIONS, _draw_activations, activations),
         (SCALES, _draw_scales, vectors),
@@ -61,10 +61,11 @@ def _draw_loss(axes: Any, history: Mapping[str, Any]) -> None:
     axes.plot(*zip(*validation, strict=True), "o-", markersize=4, label="validation (log-loss)")
     axes.axvline(history["best"]["step"], color="grey", linestyle=":", label="chosen epoch")
     axes.set(xlabel="step", ylabel="loss", ylim=(0, None))
-    axes.legend()
+    axes.figure.legend(loc="outside lower center", ncols=3, fontsize="small")
 
 
-def _draw_rates(axes: Any, records: list[dict[str, Any]]) -> None:
+def _draw_rates(axes: Any, history: Mapping[str, Any]) -> None:
+    records = history["rates"]
     sites, steps = list(records[0]["sites"]), [record["step"] for record in records]
     labelled = set(np.linspace(0, len(sites) - 1, min(len(sites), 12)).round())
     for index, (site, colour) in enumerate(zip(sites, _colours(len(sites)), strict=True)):
@@ -72,8 +73,9 @@ def _draw_rates(axes: Any, records: list[dict[str, Any]]) -> None:
         axes.plot(
             steps, rates, ".-", markersize=3, linewidth=1, color=colour, label=site if index in labelled else None
         )
+    axes.axvline(history["best"]["step"], color="grey", linestyle=":", label="chosen epoch")
     axes.set(xlabel="step", ylabel="drop rate", ylim=(0, None))
-    axes.figure.legend(loc="outside right center", fontsize="small", title="site")
+    axes.figure.legend(loc="outside right center", fontsize="small")
 
 
 def _draw_unit_rates(axes: Any, rates: Mapping[str, Tensor]) -> None:

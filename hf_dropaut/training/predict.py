@@ -24,7 +24,7 @@ def predict(
     samples: int | None = None,
     mean: str = "arithmetic",
 ) -> Iterator[dict[str, Any]]:
-    """For each input, its label and every class's probability; with `samples`, by Monte Carlo and with uncertainties."""
+    """For each input, its label and every class's probability; with `samples`, by Monte Carlo, with uncertainties."""
     if not inputs:
         raise DropAutError("There is nothing to classify. Give texts or image files after the model.")
     if pairs is not None and len(pairs) != len(inputs):

@@ -1,0 +1,7 @@
+# One machine with four GPUs. Override the count with --num_processes.
+compute_environment: LOCAL_MACHINE
+distributed_type: MULTI_GPU
+mixed_precision: bf16
+num_machines: 1
+num_processes: 4
+use_cpu: false

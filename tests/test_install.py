@@ -1,0 +1,57 @@
+"""The package as users install and launch it, away from the repository."""
+
+import shutil
+import subprocess
+
+import pytest
+from accelerate.commands.config.config_args import load_config_from_file
+
+from helpers import ROOT, python, results_of
+
+DIGITS = ("--recipe", "digits-vit", "--mc_samples", 0)
+
+
+@pytest.fixture
+def source(tmp_path):
+    """A copy, since building leaves files behind."""
+    copy = tmp_path / "source"
+    shutil.copytree(ROOT / "hf_dropaut", copy / "hf_dropaut", ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("setup.cfg", "pyproject.toml", "README.md", "LICENSE"):
+        shutil.copy(ROOT / name, copy)
+    return copy
+
+
+def install_and_train(tmp_path, requirement, *flags):
+    site, elsewhere = tmp_path / "site", tmp_path / "elsewhere"
+    python("-m", "pip", "install", "--no-deps", "--no-build-isolation", "--no-index", "--target", site, requirement)
+    elsewhere.mkdir()
+    where = {"env": {"PYTHONPATH": str(site)}, "cwd": elsewhere}
+    origin = python("-c", "import importlib.util; print(importlib.util.find_spec('hf_dropaut').origin)", **where)
+    assert origin.stdout.startswith(str(site))
+    python(site / "bin" / "hf-dropaut", "train", *DIGITS, *flags, **where)
+    assert (elsewhere / "runs/digits-vit/README.md").is_file()
+    return results_of(elsewhere / "runs/digits-vit")
+
+
+def test_a_wheel_runs_the_whole_digits_recipe(tmp_path, source):
+    python("-m", "pip", "wheel", "--no-deps", "--no-build-isolation", "--no-index", "--wheel-dir", tmp_path, source)
+    assert install_and_train(tmp_path, next(tmp_path.glob("*.whl")))["test_accuracy"] >= 0.93
+
+
+def test_an_install_from_a_git_url_trains(tmp_path, source):
+    identity = ("-c", "user.name=test", "-c", "user.email=test@example.invalid")
+    for command in (["init"], ["add", "."], [*identity, "commit", "-m", "Snapshot"]):
+        subprocess.run(["git", *command], cwd=source, check=True, capture_output=True)
+    assert install_and_train(tmp_path, f"git+{source.as_uri()}", "--max_steps", 2)["run"]["steps"] == 2
+
+
+def test_accelerate_launches_the_script(tmp_path):
+    script = ROOT / "scripts/train.py"
+    python("-m", "accelerate.commands.launch", "--cpu", script, *DIGITS, "--max_steps", 2, "--output_dir", tmp_path)
+    assert results_of(tmp_path)["run"]["steps"] == 2
+
+
+@pytest.mark.parametrize(("name", "machines"), [("multi_gpu", 1), ("multi_node", 2)])
+def test_accelerate_reads_the_config_files(name, machines):
+    config = load_config_from_file(str(ROOT / "scripts/accelerate" / f"{name}.yaml"))
+    assert (config.distributed_type, config.num_machines) == ("MULTI_GPU", machines)
