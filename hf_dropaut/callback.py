@@ -15,7 +15,7 @@ from .batches import class_scores, eval_mode, is_class_labels, labelled_rows, to
 from .errors import DropAutError
 from .layers import named_layers
 from .patching.timing import live_instances
-from .steering import STEERING_INTERVAL, RateSteering, drop_rates
+from .steering import STEERING_INTERVAL, RateSteering, drop_rates, held_out_size
 
 _STATE_KEY = "dropaut_recent_losses"
 
@@ -119,7 +119,7 @@ class DropAutCallback(TrainerCallback):
         self._recent = []
 
     def _loss_on(self, dataset: Any, rng: np.random.Generator) -> Tensor:
-        size = min(len(dataset), self._args.per_device_train_batch_size)
+        size = min(len(dataset), held_out_size(self._args.per_device_train_batch_size))
         rows = [self._model_inputs(dataset[int(index)]) for index in rng.choice(len(dataset), size, replace=False)]
         batch = to_device(self._model, self._loader.collate_fn(rows))
         labels = batch.get("labels") if "labels" in self._arguments else batch.pop("labels", None)

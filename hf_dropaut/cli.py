@@ -76,7 +76,15 @@ def _push(argv: Sequence[str]) -> None:
     print(f"Pushed to {push(Path(args.model), args.repo, private=args.private, patched=args.patched)}")
 
 
-COMMANDS = {command.__name__.lstrip("_"): command for command in (_train, _predict, _scale, _export, _push)}
+def _compare(argv: Sequence[str]) -> None:
+    """Compare kinds of dropout over several seeds."""
+    from .comparison.command import compare
+
+    for line in compare(argv):
+        print(line, flush=True)
+
+
+COMMANDS = {command.__name__.lstrip("_"): command for command in (_train, _predict, _scale, _export, _push, _compare)}
 
 
 class _OneLineParser(argparse.ArgumentParser):

@@ -16,6 +16,11 @@ from .layers.base import PATIENCE
 STEERING_INTERVAL = 5  # optimiser steps between updates
 
 
+def held_out_size(batch_size: int) -> int:
+    """Half a training batch: its forward pass then costs about 3% of the five steps before it."""
+    return max(1, batch_size // 2)
+
+
 class RateSteering:
     """Raises the dropout levels while a model overfits, and lowers them while it does not.
 

@@ -106,6 +106,9 @@ def test_a_copy_runs_its_own_layers(name, duplicate):
 def test_plain_export(name):
     stock, batch = build(name), batch_of(name)
     model = as_if_trained(patched(name, copy.deepcopy(stock)))
+    for site, layer in named_layers(model).items():
+        if site.endswith("probabilities"):  # no weight lies beside them
+            layer.set_scale(None)
     if name == "t5":  # both stacks share one embedding
         for site in ("encoder.embeddings", "decoder.embeddings"):
             named_layers(model)[site].set_scale(None)

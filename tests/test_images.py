@@ -1,3 +1,5 @@
+import pickle
+
 import numpy as np
 import pytest
 import torch
@@ -99,3 +101,14 @@ def test_training_a_timm_model(tmp_path):
     results = train(tmp_path / "run", *IMAGE_FLAGS, *flags, "--num_train_epochs", 2)
     assert list(results["drop_rates"]) == [*(f"blocks.{i}.conv" for i in range(4)), "head"]
     assert AutoImageProcessor.from_pretrained(tmp_path / "run").data_config["input_size"] == (3, 32, 32)
+
+
+@pytest.mark.parametrize("normalize", [True, False])
+def test_small_images_of_one_size_skip_the_processor_but_match_it(normalize):
+    split = load_splits(DataSettings("sklearn:digits"), 0).train
+    examples, indices = ImageExamples(split, fit_image_processor(split, 8, normalize=normalize)), [1200, 0, 99, 100, 0]
+    fast = pickle.loads(pickle.dumps(examples)).batch(indices)["pixel_values"]
+    assert examples.grid is not None
+    examples.grid = None
+    assert torch.equal(fast, examples.batch(indices)["pixel_values"])
+    assert (fast.min() < 0) == normalize

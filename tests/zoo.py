@@ -30,6 +30,7 @@ TEXT = {
     "gpt2": {"n_embd": WIDTH, "n_layer": 2, "n_head": 2} | _TOKENS,
     "t5": {"d_model": WIDTH, "d_kv": 16, "d_ff": 48, "num_layers": 1, "num_heads": 2, "decoder_start_token_id": 0}
     | _TOKENS,
+    "paper_encoder": _ENCODER | {"vocab_size": 50},
     "electra": _ENCODER | _TOKENS | {"embedding_size": 16},  # has no table row
 }
 IMAGES = {
@@ -37,6 +38,10 @@ IMAGES = {
     "deit": _ENCODER | _PATCHES,
     "dinov2": {"hidden_size": WIDTH, "num_hidden_layers": 2, "num_attention_heads": 2} | _PATCHES,
     "swin": {"image_size": 32, "embed_dim": WIDTH, "depths": [2, 1], "num_heads": [2, 2], "window_size": 4},
+    "paper_mlp": {"image_size": 32, "hidden_size": WIDTH, "num_hidden_layers": 5},
+    "paper_simplenet": {"image_size": 32},
+    "paper_resnet": {"hidden_sizes": [WIDTH] * 4},
+    "paper_sl_vit": _ENCODER | _PATCHES,
 }
 WRAPPED = {f"wrapped-{name}": {"architecture": kind, "model_args": args} for name, (kind, args) in _TIMM.items()}
 TRANSFORMERS = [*TEXT, *IMAGES, *WRAPPED]
@@ -58,7 +63,7 @@ def build(name, auto=None, **changes):
         model = timm.create_model(_TIMM[name][0], num_classes=CLASSES, **_TIMM[name][1])
     else:
         model = (auto or auto_class_of(name)).from_config(config_of(name, **changes))
-    return jitter(model).eval()
+    return jitter(model, 0.005 if name == "paper_simplenet" else 0.05).eval()  # more would blow up its logits
 
 
 def batch_of(name, size=4):

@@ -45,6 +45,12 @@ def ordered_batches(examples: Examples, size: int, indices: np.ndarray | None = 
     return np.split(order, range(size, len(order), size))
 
 
+def spread_batch(examples: Examples, size: int) -> Batch:
+    """Examples from all over the split, which may be sorted by class."""
+    count = len(examples.labels)
+    return examples.batch(np.linspace(0, count - 1, min(size, count), dtype=int).tolist())
+
+
 class _Requests(Dataset[Batch]):
     def __init__(self, examples: Examples, requests: Sequence[tuple[np.ndarray, int | None]]) -> None:
         self.examples, self.requests = examples, requests

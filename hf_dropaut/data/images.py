@@ -16,6 +16,7 @@ from transformers import ViTImageProcessor
 
 from ..errors import DropAutError
 from .batching import Batch
+from .pixel_grid import PixelGrid
 from .splits import Split
 
 MAX_IMAGE_PIXELS = 50_000_000
@@ -96,14 +97,16 @@ def _images_at(decoded: Dataset, indices: Sequence[int]) -> list[Image.Image]:
     ]
 
 
-def fit_image_processor(split: Split, size: int) -> ViTImageProcessor:
+def fit_image_processor(split: Split, size: int, *, normalize: bool = True) -> ViTImageProcessor:
     """A processor for a model trained from scratch: resize, then normalise each channel by the training data's."""
-    decoded = decode_images(split)
-    processor = ViTImageProcessor(size={"height": size, "width": size})
+    processor = ViTImageProcessor(size={"height": size, "width": size}, do_normalize=False)
+    if not normalize:
+        return processor
+    examples = ImageExamples(split, processor)
     sample = np.random.default_rng(0).permutation(len(split))[:_STATISTICS_SAMPLE]
     moments = torch.zeros(2, 3, dtype=torch.float64)
     for indices in np.array_split(sample, -(-len(sample) // 32)):
-        pixels = processor(_images_at(decoded, indices.tolist()), do_normalize=False, return_tensors="pt").pixel_values
+        pixels = examples.batch(indices.tolist())["pixel_values"]
         moments += torch.stack([pixels, pixels.square()]).mean((3, 4), dtype=torch.float64).sum(1) / len(sample)
     mean, deviation = moments[0], (moments[1] - moments[0].square()).clamp_min(1e-4).sqrt()
     return ViTImageProcessor(
@@ -118,7 +121,7 @@ def _augmentation(names: Sequence[str], size: tuple[int, int]) -> v2.Compose:
     smooth = InterpolationMode.BILINEAR
     steps = {
         "crop": v2.RandomResizedCrop(size, scale=(0.5, 1.0)),
-        "shift": v2.RandomCrop(size, padding=max(1, size[0] // 8)),
+        "shift": v2.RandomCrop(size, padding=max(1, size[0] // 10)),
         "flip": v2.RandomHorizontalFlip(),
         "rotate": v2.RandomRotation((-7.2, 7.2), smooth),  # the paper's 2% of a turn
         "zoom": v2.RandomAffine((0, 0), scale=(0.8, 1.2), interpolation=smooth),
@@ -135,9 +138,13 @@ class ImageExamples:
     def __init__(self, split: Split, processor: Any, augmentation: Sequence[str] = ()) -> None:
         self.labels, self.decoded, self.processor = split.labels, decode_images(split), processor
         self.augmentation = [name for name in augmentation if name != "none"]
+        self.grid = PixelGrid.of(self.decoded, processor)
 
     def batch(self, indices: Sequence[int], augmentation_seed: int | None = None) -> Batch:
-        pixels = self.processor(_images_at(self.decoded, indices), return_tensors="pt")["pixel_values"]
+        if self.grid is not None:
+            pixels = self.grid.pixel_values(indices)
+        else:
+            pixels = self.processor(_images_at(self.decoded, indices), return_tensors="pt")["pixel_values"]
         if augmentation_seed is not None and self.augmentation:
             transform = _augmentation(self.augmentation, pixels.shape[-2:])
             with torch.random.fork_rng(devices=[]):

@@ -40,6 +40,8 @@ class DataSettings:
     max_test_samples: int | None = flag(None, "The same for test alone, in place of --max_eval_samples.")
     max_length: int | None = flag(None, "Texts are cut to this many tokens. Default: the model's limit, up to 512.")
     clean_text: bool = flag(False, "Strip HTML tags and repeated spaces, and lower-case, as the paper does for IMDb.")
+    no_image_normalization: bool = flag(False, "From scratch: only scale pixels to [0, 1], as the MNIST runs do.")
+    label_noise: float = flag(0.0, "For experiments: the share of train and validation labels to draw at random.")
     augmentation: list[str] | None = flag(None, f"Any of {', '.join(AUGMENTATIONS)}; or none.")
 
     def check(self) -> None:
@@ -51,6 +53,7 @@ class DataSettings:
             raise DropAutError("--image_column and the text columns exclude each other. Give one kind.")
         check_range(self, 0.0001, 0.5, "validation_fraction", "test_fraction")
         check_range(self, 1, float("inf"), "max_train_samples", "max_eval_samples", "max_test_samples")
+        check_range(self, 0, 1, "label_noise")
         check_range(self, 4, float("inf"), "max_length")
         for name in self.augmentation or ():
             check_choice("--augmentation", name, (*AUGMENTATIONS, "none"))

@@ -78,7 +78,16 @@ def load_splits(settings: DataSettings, seed: int) -> Splits:
             "see --validation_fraction and --validation_file.",
             stacklevel=2,
         )
-    return Splits(train, held_out["validation"], held_out["test"], classes)
+    rng = np.random.default_rng([seed, 3])
+    train, validation = (
+        _noisy(part, settings.label_noise, len(classes), rng) for part in (train, held_out["validation"])
+    )
+    return Splits(train, validation, held_out["test"], classes)
+
+
+def _noisy(split: Split, share: float, classes: int, rng: np.random.Generator) -> Split:
+    drawn = rng.integers(classes, size=len(split), dtype=split.labels.dtype)
+    return replace(split, labels=np.where(rng.random(len(split)) < share, drawn, split.labels))
 
 
 def _given_split(table: Table | None, columns: Columns, classes: list[str]) -> Split | None:

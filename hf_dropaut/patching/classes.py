@@ -9,6 +9,7 @@ from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig, PreTraine
 from transformers.conversion_mapping import get_checkpoint_conversion_mapping, register_checkpoint_conversion_mapping
 from transformers.models.auto import image_processing_auto, modeling_auto, tokenization_auto
 
+from .. import models
 from .configs import MODEL_TYPE, PatchedConfig, forget_patch, stock_type_of, with_origin
 from .models import PatchedModel, building
 from .record import Record
@@ -42,9 +43,10 @@ def _subclass(mixin: type, stock: type, **members: Any) -> Any:
 
 def __getattr__(name: str) -> type:
     """Let pickle find a patched class in a process that has not made it yet."""
-    stock = getattr(transformers, name.removeprefix(PREFIX), None) if name.startswith(PREFIX) else None
-    if stock is None:
+    if not name.startswith(PREFIX):
         raise AttributeError(name)
+    ours = {cls.__name__: cls for model in models.MODELS for cls in (model, model.config_class)}
+    stock = ours.get(name.removeprefix(PREFIX)) or getattr(transformers, name.removeprefix(PREFIX))
     return patched_config_class(stock) if issubclass(stock, PreTrainedConfig) else patched_model_class(stock)
 
 
@@ -54,7 +56,7 @@ def _config_class(stock: type) -> Any:
 
 
 @cache
-def patched_config_class(stock: type) -> Any:
+def patched_config_class(stock: Any) -> Any:
     patched = _config_class(stock)
     for name, mapping in vars(modeling_auto).items():
         if name.startswith("MODEL_") and name.endswith("_MAPPING") and stock in mapping:
@@ -98,7 +100,7 @@ def _new_model(cls: Any, *args: Any, **kwargs: Any) -> Any:
 def patched_copy(config: Any, record: Record) -> Any:
     config = copy.deepcopy(config)
     if not isinstance(config, PatchedConfig):
-        config.__class__ = patched_config_class(type(config))
+        config.__class__ = patched_config_class(config.__class__)
     config.dropaut = record.to_dict()
     return config
 
@@ -110,7 +112,7 @@ def become_patched(model: Any, record: Record) -> None:
         if vars(module).get("config") is old:
             module.config = new
     if not isinstance(model, PatchedModel):
-        _set_class(model, patched_model_class(type(model)))
+        _set_class(model, patched_model_class(model.__class__))
 
 
 def become_stock(model: Any) -> None:

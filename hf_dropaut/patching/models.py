@@ -95,7 +95,7 @@ def install_recorded(model: Any) -> None:
     install(model, sites, {site.name: make_layer(model, site, wanted[site.order]) for site in absent})
 
 
-def refresh_guards(model: nn.Module) -> None:
+def refresh_guards(model: Any) -> None:
     """Record, in the config of each patched model here, whether its stock class would now predict differently."""
     for module in model.modules():
         if isinstance(module, PatchedModel):

@@ -107,18 +107,25 @@ def _site(model: nn.Module, rule: Rule, scope: str, name: str, order: int) -> Si
     dropout = _choose(model, scope, rule.dropout) or path
     sink = path if rule.before and not rule.feeds_block else None
     source = tuple(filter(None, (_choose(model, scope, options) for options in rule.source)))
-    producer = lookup(model, source[0]) if source else None
+    neighbour = lookup(model, sink or source[0]) if sink or source else None
+    if rule.width:
+        width = lookup(model, join(scope, rule.width))
+    elif sink:
+        width = neighbour.in_channels if isinstance(neighbour, CONVOLUTIONS) else neighbour.in_features
+    else:
+        width = _output_width(neighbour)
     return Site(
         name=name,
         order=order,
         path=path,
         side="input" if rule.before else "output",
-        width=lookup(model, sink).in_features if sink else _output_width(producer),
-        dim=1 if isinstance(producer, CHANNELS_FIRST) else -1,
+        width=width,
+        dim=1 if isinstance(neighbour, CHANNELS_FIRST) else -1,
         dropout=dropout if isinstance(lookup(model, dropout), nn.Dropout) else None,
         sink=sink,
         source=source,
         head=name == HEAD,
+        default=rule.default,
     )
 
 

@@ -20,6 +20,8 @@ class Rule:
     source: tuple[str, ...] = ()
     feeds_block: bool = False  # `before` is a whole block, which cannot absorb a vector
     optional: bool = False
+    default: bool = True
+    width: str | None = None  # the attribute that holds it, where no weight does
 
 
 @dataclass(frozen=True)
@@ -71,6 +73,7 @@ def _t5_stack(stack: str, *sublayers: tuple[str, str]) -> tuple[Rule | Blocks, .
 
 
 _CLASSIFIER = _head("classifier", "dropout|")
+_UNDROPPED_HEAD = Rule("head", before="classifier", default=False)  # the paper has no dropout here
 _SPANS = _head("qa_outputs", "dropout|")
 _NORMED_EMBEDDINGS = Rule("embeddings", "embeddings.dropout", source=("embeddings.LayerNorm",))
 _BERT_BACKBONE = (
@@ -195,6 +198,38 @@ TRANSFORMERS_ROWS = {
             Blocks("encoder.layers.*.blocks.*", _VIT_BRANCHES),
         ),
         (_CLASSIFIER,),
+    ),
+    "paper_mlp": Row((Blocks("blocks.*", (Rule("mlp", before="dense", dropout="dropout"),)),), (_CLASSIFIER,)),
+    "paper_simplenet": Row(
+        (Blocks("blocks.*", (Rule("conv", before="stage.layers.0.conv", dropout="dropout"),)),), (_CLASSIFIER,)
+    ),
+    "paper_resnet": Row((Blocks("blocks.*", (Rule("conv", before="second.conv"),)),), (_CLASSIFIER,)),
+    "paper_sl_vit": Row(
+        (
+            Rule("embeddings", "dropout", source=("projection", "positions")),
+            Blocks(
+                "blocks.*",
+                (
+                    Rule("probabilities", "attention.dropout", width="attention.tokens"),
+                    Rule("hidden", before="mlp.down", dropout="mlp.hidden_dropout"),
+                    Rule("mlp", "mlp.dropout", source=("mlp.down",)),
+                ),
+            ),
+        ),
+        (_UNDROPPED_HEAD,),
+    ),
+    "paper_encoder": Row(
+        (
+            Rule("embeddings", "dropout", source=("words", "positions")),
+            Blocks(
+                "blocks.*",
+                (
+                    Rule("attention", "attention_dropout", source=("attention.output",)),
+                    Rule("mlp", "mlp_dropout", source=("mlp.down",)),
+                ),
+            ),
+        ),
+        (_UNDROPPED_HEAD,),
     ),
 }
 

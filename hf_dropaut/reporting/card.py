@@ -9,6 +9,7 @@ from typing import Any
 from huggingface_hub import EvalResult, ModelCard, ModelCardData
 
 from ..layers import named_layers
+from ..models.base import PaperModel
 from ..patching.configs import PatchedConfig, read_record
 from ..steering import drop_rates
 
@@ -41,7 +42,7 @@ def build_card(
     run, config = results.get("run", {}), model.config
     is_image = model.main_input_name == "pixel_values"
     task = "image-classification" if is_image else "text-classification"
-    needs_package = isinstance(config, PatchedConfig) and not is_plain
+    needs_package = isinstance(model, PaperModel) or (isinstance(config, PatchedConfig) and not is_plain)
     base = (run.get("base_model") or config.model_type).rpartition("/")[2]
     name = (
         repo.rpartition("/")[2]

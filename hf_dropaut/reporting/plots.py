@@ -40,12 +40,12 @@ def draw_plots(
         (SCALES, _draw_scales, vectors),
     ):
         if values:
-            with _axes(folder / name, PLOTS[name]) as axes:
+            with figure_axes(folder / name, PLOTS[name]) as axes:
                 draw(axes, values)  # type: ignore[operator]
 
 
 @contextmanager
-def _axes(path: Path, title: str) -> Iterator[Any]:
+def figure_axes(path: Path, title: str) -> Iterator[Any]:
     with matplotlib.rc_context(_STYLE):
         figure = Figure(figsize=(7.5, 4), dpi=100, layout="constrained")
         yield figure.add_subplot(title=title)

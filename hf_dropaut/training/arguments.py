@@ -63,7 +63,10 @@ class Parser(HfArgumentParser):
 
 
 def parse_settings(argv: Sequence[str]) -> TrainSettings:
-    flags = Parser(TrainSettings, "hf-dropaut train").given(argv)
+    return settings_from(Parser(TrainSettings, "hf-dropaut train").given(argv))
+
+
+def settings_from(flags: Mapping[str, Any]) -> TrainSettings:
     settings = TrainSettings(**overridden(read_recipe(flags["recipe"]) if "recipe" in flags else {}, flags))
     if settings.output_dir is None and settings.recipe:
         settings.output_dir = str(Path("runs") / Path(settings.recipe).stem)

@@ -111,11 +111,10 @@ def build_processor(settings: TrainSettings, config: Any, splits: Splits) -> Any
     """The pretrained model's processor, or one fitted to the training split. `config` is adapted to it."""
     name = settings.model_name_or_path
     if splits.train.columns.is_image:
-        return (
-            load_processor(name, config)
-            if name
-            else fit_image_processor(splits.train, getattr(config, "image_size", 224))
-        )
+        if name:
+            return load_processor(name, config)
+        size = getattr(config, "image_size", 224)
+        return fit_image_processor(splits.train, size, normalize=not settings.no_image_normalization)
     if name:
         tokenizer = load_processor(name, config)
         tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token

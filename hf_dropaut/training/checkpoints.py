@@ -33,6 +33,9 @@ class Progress:
     validation: list[dict[str, float]] = field(default_factory=list)
     rates: list[dict[str, Any]] = field(default_factory=list)
 
+    def best_metrics(self) -> dict[str, float]:
+        return {name: value for name, value in (self.best or {}).items() if name not in ("step", "epoch")}
+
 
 def checkpoints_in(folder: Path) -> list[Path]:
     """Oldest first."""

@@ -9,7 +9,7 @@ import numpy as np
 from accelerate import PartialState
 from accelerate.utils import broadcast_object_list, set_seed
 
-from ..data.batching import Batch, load_batches, ordered_batches, shuffled_batches
+from ..data.batching import load_batches, ordered_batches, shuffled_batches, spread_batch
 from ..data.splits import stratified_order
 from ..inference import fit_scale_vectors
 from ..inference.scale import uniform_scaling
@@ -35,7 +35,7 @@ def fit_once(model: Any, data: Data, batch_size: int, seed: int, **options: Any)
         validation = load_batches(data.validation, ordered_batches(data.validation, batch_size))
         shared = [fit_scale_vectors(model, train, validation, **options)]
     (report,) = broadcast_object_list(shared)
-    for name, layer in scale_layers(model, list(report.vectors), _probe(data, 2)).items():
+    for name, layer in scale_layers(model, list(report.vectors), spread_batch(data.validation, 2)).items():
         layer.set_scale(report.vectors[name])
     refresh_guards(model)
     return {
@@ -60,7 +60,7 @@ def final_scores(model: Any, data: Data, batch_size: int, mc_samples: int, seed:
     results: dict[str, Any] = {f"validation_{k}": v for k, v in score(model, data.validation, batch_size).items()}
     results |= {f"test_{name}": value for name, value in test["non_uniform"].items()}
     results["test_uniform"] = test["uniform"]
-    results["drop_rates"] = drop_rates(model, _probe(data, min(_PROBE_EXAMPLES, batch_size)))
+    results["drop_rates"] = drop_rates(model, spread_batch(data.validation, min(_PROBE_EXAMPLES, batch_size)))
     is_large = mc_samples and len(data.test.labels) > MC_EXAMPLES
     indices = stratified_order(data.test.labels, np.random.default_rng(seed))[:MC_EXAMPLES] if is_large else None
     results["inference"] = {"examples": MC_EXAMPLES if is_large else len(data.test.labels), "samples": mc_samples}
@@ -81,16 +81,10 @@ def write_run(
     batch_size: int,
 ) -> None:
     """Write a loadable model with its card, its plots and `texts`, which are further files by name."""
-    rates, activations = unit_statistics(model, _probe(data, min(_PROBE_EXAMPLES, batch_size)))
+    rates, activations = unit_statistics(model, spread_batch(data.validation, min(_PROBE_EXAMPLES, batch_size)))
     vectors = {name: layer.scale.cpu() for name, layer in named_layers(model).items() if layer.scaled}
     with staged(folder) as stage:
         for name, text in texts.items():
             (stage / name).write_text(text, encoding="utf-8")
         draw_plots(stage, history, rates, activations, vectors)
         write_model_folder(stage, model, data.processor, results)
-
-
-def _probe(data: Data, size: int) -> Batch:
-    """Validation examples from all over the split, which may be sorted by class."""
-    count = len(data.validation.labels)
-    return data.validation.batch(np.linspace(0, count - 1, min(size, count), dtype=int).tolist())

@@ -15,73 +15,71 @@ from accelerate import Accelerator
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 from tqdm.auto import tqdm
-from transformers import get_scheduler
 
 from ..batches import class_scores, eval_mode, logits_of, run
-from ..data.batching import Batch, load_batches, shuffled_batches
+from ..data.batching import Batch, load_batches, shuffled_batches, spread_batch
 from ..errors import TrainingStoppedError
-from ..steering import STEERING_INTERVAL, RateSteering, drop_rates
+from ..steering import STEERING_INTERVAL, RateSteering, drop_rates, held_out_size
 from .build import Data
 from .checkpoints import Checkpoints, Progress
 from .interrupts import StopRequest, deferred_signals
 from .metrics import score
+from .optimizers import build_optimizer, build_schedule
 from .settings import TrainSettings
 
 _RATE_RECORDS = 40  # points on the plot of rates over time
+_RATE_PROBE = 2  # examples that each point is measured on
 _ORDER, _HELD_OUT = 10, 11  # random streams
 
 
-def build_optimizer(model: nn.Module, settings: TrainSettings) -> torch.optim.Optimizer:
-    """AdamW with no decay on biases and norms. Levels are buffers, which no optimiser sees."""
-    trainable = [(name, parameter) for name, parameter in model.named_parameters() if parameter.requires_grad]
-    decayed = {name for name, parameter in trainable if parameter.ndim > 1 and "bias" not in name}
-    groups = [
-        {"params": [p for name, p in trainable if name in decayed], "weight_decay": settings.weight_decay},
-        {"params": [p for name, p in trainable if name not in decayed], "weight_decay": 0.0},
-    ]
-    return torch.optim.AdamW(groups, lr=settings.learning_rate, fused=trainable[0][1].device.type in ("cpu", "cuda"))
-
-
 class TrainingLoop:
+    """Without `checkpoints` nothing is saved, and a signal stops the run at once."""
+
     def __init__(
-        self, accelerator: Accelerator, model: Any, data: Data, settings: TrainSettings, checkpoints: Checkpoints
+        self, accelerator: Accelerator, model: Any, data: Data, settings: TrainSettings, checkpoints: Checkpoints | None
     ) -> None:
         self.accelerator, self.data, self.settings, self.checkpoints = accelerator, data, settings, checkpoints
         self.parts = accelerator.num_processes * settings.gradient_accumulation_steps
         self.batch_size = settings.per_device_train_batch_size * self.parts
         self.steps_per_epoch = math.ceil(len(data.train.labels) / self.batch_size)
         self.total_steps = settings.max_steps or math.ceil(settings.num_train_epochs * self.steps_per_epoch)
+        self.last_step = self.total_steps
 
         self.model = model.to(accelerator.device).train()
         optimizer = build_optimizer(model, settings)
-        warmup = (
-            round(settings.warmup_ratio * self.total_steps) if settings.warmup_steps is None else settings.warmup_steps
-        )
-        schedule = get_scheduler(settings.lr_scheduler_type, optimizer, warmup, self.total_steps)
+        schedule = build_schedule(optimizer, settings, self.total_steps, self.steps_per_epoch)
         self.wrapped, self.optimizer, self.schedule = accelerator.prepare(model, optimizer, schedule)
         self.steering = RateSteering(model)
+        rng, size = (
+            np.random.default_rng([settings.seed, _HELD_OUT]),
+            held_out_size(settings.per_device_train_batch_size),
+        )
+        self._held_out = shuffled_batches(data.validation, size, 1, rng)
 
         self.progress, self.best_weights = Progress(), dict[str, Tensor]()
         self.last_checkpoint: Path | None = None
         self._unread: list[Tensor] = []  # losses that are still on the device
 
     def resume(self, checkpoint: Path, progress: Progress) -> None:
+        assert self.checkpoints is not None
         self.progress, self.best_weights, self.last_checkpoint = progress, self.checkpoints.load(checkpoint), checkpoint
 
     def run(self) -> Progress:
         """Train to the last step, and leave the best epoch's weights in the model."""
         progress, save_steps = self.progress, self.settings.save_steps
         self._started = time.monotonic() - progress.seconds
-        hidden = not self.accelerator.is_local_main_process
+        shown: dict[str, Any] = (
+            {"leave": bool(self.checkpoints)} if self.accelerator.is_local_main_process else {"disable": True}
+        )
         with (
-            deferred_signals() as request,
-            tqdm(total=self.total_steps, initial=progress.step, disable=hidden, desc="Training") as bar,
+            deferred_signals() if self.checkpoints else nullcontext(StopRequest()) as request,
+            tqdm(total=self.last_step, initial=progress.step, desc="Training", **shown) as bar,
         ):
             for micro_batches in self._batches():
                 self._step(micro_batches)
                 bar.update()
                 steers = progress.step % STEERING_INTERVAL == 0
-                ends_epoch = progress.step % self.steps_per_epoch == 0 or progress.step == self.total_steps
+                ends_epoch = progress.step % self.steps_per_epoch == 0 or progress.step == self.last_step
                 saves = ends_epoch or (save_steps is not None and progress.step % save_steps == 0)
                 if not (steers or saves or (request.signal and self.accelerator.num_processes == 1)):
                     continue
@@ -96,17 +94,24 @@ class TrainingLoop:
                     raise TrainingStoppedError(
                         f"Stopped at step {progress.step}. {self._how_to_resume()}", 128 + signal
                     )
-        self.model.load_state_dict(self.best_weights)
+        if self.best_weights:
+            self.model.load_state_dict(self.best_weights)
+        progress.seconds = time.monotonic() - self._started
         return progress
+
+    def _is_done(self) -> bool:
+        progress, patience = self.progress, self.settings.early_stopping_patience
+        is_stale = patience and progress.best and progress.best not in progress.validation[-patience:]
+        return bool(is_stale) or progress.step >= self.last_step
 
     def _batches(self) -> Iterator[list[Batch]]:
         """This process's micro-batches, for each step that remains."""
         settings, state = self.settings, self.accelerator
-        while self.progress.step < self.total_steps:
+        while not self._is_done():
             epoch, done = divmod(self.progress.step, self.steps_per_epoch)
             rng = np.random.default_rng([settings.seed, _ORDER, epoch])
             steps = shuffled_batches(self.data.train, self.batch_size, self.parts, rng)
-            steps = steps[: self.total_steps - epoch * self.steps_per_epoch]
+            steps = steps[: self.last_step - epoch * self.steps_per_epoch]
             parts = [part for step in steps for part in np.split(step, self.parts)]
             seeds = rng.integers(2**62, size=len(parts)).tolist()
             mine = slice(done * self.parts + state.process_index, None, state.num_processes)
@@ -153,21 +158,25 @@ class TrainingLoop:
     def _steer(self) -> dict[str, float]:
         """Move the levels by one validation batch, and log."""
         progress, validation = self.progress, self.data.validation
-        rng = np.random.default_rng([self.settings.seed, _HELD_OUT, progress.step, self.accelerator.process_index])
-        size = min(len(validation.labels), self.settings.per_device_train_batch_size)
         train_loss, progress.recent_losses = fmean(progress.recent_losses), []
-        if self.steering.layers:
-            batch = validation.batch(rng.choice(len(validation.labels), size, replace=False).tolist())
-            with eval_mode(self.model):
-                self.steering.update(train_loss, self._loss(self.model, batch))
+        held_out = self._move_levels(train_loss) if self.steering.layers else {}
         if not progress.rates or progress.step - progress.rates[-1]["step"] >= self.total_steps / _RATE_RECORDS:
-            probe = validation.batch(np.linspace(0, len(validation.labels) - 1, min(size, 8), dtype=int).tolist())
-            progress.rates.append({"step": progress.step, "sites": drop_rates(self.model, probe)})
+            rates = drop_rates(self.model, spread_batch(validation, _RATE_PROBE))
+            progress.rates.append({"step": progress.step, "sites": rates})
         rates = drop_rates(self.model) if self.steering.layers else progress.rates[-1]["sites"]
         shown = {"loss": train_loss, "drop_rate": fmean(rates.values())}
-        progress.losses.append({"step": progress.step, **shown})
-        self.accelerator.log({**shown, "learning_rate": self.schedule.get_last_lr()[0]}, step=progress.step)
+        progress.losses.append({"step": progress.step, **shown, **held_out})
+        self.accelerator.log({**shown, **held_out, "learning_rate": self.schedule.get_last_lr()[0]}, step=progress.step)
         return shown
+
+    def _move_levels(self, train_loss: float) -> dict[str, float]:
+        state = self.accelerator
+        turn = self.progress.step // STEERING_INTERVAL * state.num_processes + state.process_index
+        batch = self.data.validation.batch(self._held_out[turn % len(self._held_out)].tolist())
+        with eval_mode(self.model):
+            held_out_loss = float(state.reduce(self._loss(self.model, batch), "mean"))
+        self.steering.update(train_loss, held_out_loss)
+        return {"held_out_loss": held_out_loss}
 
     def _validate(self) -> None:
         progress, settings = self.progress, self.settings
@@ -190,6 +199,8 @@ class TrainingLoop:
             }
 
     def _save(self) -> None:
+        if self.checkpoints is None:
+            return
         if not all(parameter.isfinite().all() for parameter in self.model.parameters()):
             self._diverged(f"The weights are not finite after step {self.progress.step}.")
         self.progress.seconds = time.monotonic() - self._started

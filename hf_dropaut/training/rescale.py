@@ -40,6 +40,8 @@ def rescale(name: str, flags: dict[str, Any]) -> dict[str, Any]:
     run = TrainSettings(**overridden(recipe, {key: value for key, value in flags.items() if key in shared}))
     options = ScaleSettings(**flags)
     DataSettings.check(run)
+    if run.retrain_on_all and not run.validation_file:
+        raise DropAutError(f"{name} was retrained on its validation data. Give unseen data with --validation_file.")
     if options.output_dir is None and not recipe:
         raise DropAutError(f"{name} is not the folder of a run, so it is left as it is. Give --output_dir.")
     target = Path(options.output_dir or name)

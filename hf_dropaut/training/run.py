@@ -3,7 +3,7 @@
 import hashlib
 import json
 import os
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +23,7 @@ from .build import Data, build_config, build_model, build_processor, check_modal
 from .checkpoints import Checkpoints, Progress, checkpoints_in, find_checkpoint, read_progress, remove
 from .finish import final_scores, fit_once, write_run
 from .loop import TrainingLoop
+from .retraining import RETRAIN, retrain, with_validation_in_train
 from .settings import TrainSettings, split_commas
 from .sharing import push
 
@@ -32,6 +33,7 @@ _FREE_ON_RESUME = (
     "per_device_eval_batch_size",
     "gradient_checkpointing",
     "no_scale_vectors",
+    "scale_method",
     "mc_samples",
     "hub_dataset_id",
 )
@@ -45,7 +47,7 @@ def train(settings: TrainSettings) -> dict[str, Any] | None:
     folder = Path(settings.output_dir)
     checkpoint = find_checkpoint(settings.resume_from_checkpoint, folder)
     _check_output_dir(folder, settings)
-    accelerator = _accelerator(settings, folder)
+    accelerator = start_accelerator(settings, folder)
     repo = settings.hub_model_id or folder.resolve().name
     if settings.push_to_hub and accelerator.is_main_process:
         ensure_repo(repo, private=settings.hub_private_repo)
@@ -55,6 +57,8 @@ def train(settings: TrainSettings) -> dict[str, Any] | None:
         splits = load_splits(settings, settings.seed)
         check_modality(config, splits)
         data = prepare_data(settings, splits, build_processor(settings, config, splits))
+        everything = settings.retrain_on_all and with_validation_in_train(splits)
+        all_data = everything and prepare_data(settings, everything, data.processor)
     identity = _identity(settings, data, accelerator)
     progress = checkpoint and read_progress(checkpoint, identity)
     set_seed(settings.seed)
@@ -69,10 +73,16 @@ def train(settings: TrainSettings) -> dict[str, Any] | None:
         _mark_unfinished(folder, keep_checkpoints=checkpoint is not None)
     accelerator.init_trackers("logs", {name: str(value) for name, value in identity.items()})
     progress = loop.run()
+    if all_data:
+        model = retrain(
+            accelerator, config, all_data, settings, progress, replace(checkpoints, folder=folder / RETRAIN)
+        )
 
-    size = settings.eval_batch_size
-    scale_vectors = None if settings.no_scale_vectors else fit_once(model, data, size, settings.seed)
+    size, method = settings.eval_batch_size, settings.scale_method
+    scale_vectors = None if settings.no_scale_vectors else fit_once(model, data, size, settings.seed, method=method)
     results = final_scores(model, data, size, settings.mc_samples, settings.seed)
+    if all_data:  # the retrained model has seen the validation data
+        results |= {f"validation_{name}": value for name, value in progress.best_metrics().items()}
     results |= {"scale_vectors": scale_vectors, "run": _describe(settings, splits, progress, accelerator)}
     accelerator.log({name: value for name, value in results.items() if isinstance(value, float)}, step=progress.step)
     accelerator.end_training()
@@ -86,7 +96,7 @@ def train(settings: TrainSettings) -> dict[str, Any] | None:
     return results
 
 
-def _accelerator(settings: TrainSettings, folder: Path) -> Accelerator:
+def start_accelerator(settings: TrainSettings, folder: Path) -> Accelerator:
     trackers = [name for name in split_commas(settings.report_to) or () if name != "none"]
     installed = list(map(str, get_available_trackers()))
     for name in set(trackers) - {*installed, "all"}:
@@ -129,7 +139,7 @@ def _mark_unfinished(folder: Path, *, keep_checkpoints: bool) -> None:
     """An earlier model stays until the new one replaces it. Without its results, the run counts as resumable."""
     folder.mkdir(parents=True, exist_ok=True)
     (folder / RESULTS_FILE).unlink(missing_ok=True)
-    for checkpoint in () if keep_checkpoints else checkpoints_in(folder):
+    for checkpoint in () if keep_checkpoints else [*checkpoints_in(folder / RETRAIN), *checkpoints_in(folder)]:
         remove(checkpoint)
 
 
@@ -152,6 +162,7 @@ def _describe(settings: TrainSettings, splits: Splits, progress: Progress, accel
         "pretrained": settings.model_name_or_path is not None,
         "best_epoch": progress.best["epoch"],
         "epochs": progress.validation[-1]["epoch"],
+        "retrained": settings.retrain_on_all,
         "steps": progress.step,
         "train_seconds": round(progress.seconds, 1),
         "processes": accelerator.num_processes,

@@ -10,7 +10,7 @@ from ..config import VARIANTS, DropAutConfig, check_choice
 from ..data.settings import DataSettings, check_range, flag
 from ..errors import DropAutError
 
-SCHEDULES = ("linear", "cosine", "constant", "constant_with_warmup")
+SCHEDULES = ("linear", "cosine", "constant", "constant_with_warmup", "exponential")
 METRICS = ("accuracy", "f1", "loss")
 
 
@@ -36,9 +36,11 @@ class TrainSettings(DataSettings):
     per_device_eval_batch_size: int | None = flag(None, "Default: the training batch size.")
     gradient_accumulation_steps: int = flag(1, "Forward passes in one optimiser step.")
     gradient_checkpointing: bool = flag(False, "Recompute activations in backward, to save memory.")
-    learning_rate: float = flag(5e-5, "AdamW's peak learning rate.")
+    optim: str = flag("adamw", "adamw, or sgd with momentum 0.9.")
+    learning_rate: float = flag(5e-5, "The peak learning rate.")
     weight_decay: float = flag(0.01, "Applied to weight matrices only.")
     lr_scheduler_type: str = flag("linear", f"One of {', '.join(SCHEDULES)}.")
+    lr_decay: float = flag(0.98, "The exponential schedule's factor for each epoch.")
     warmup_ratio: float = flag(0.1, "The share of the steps spent on warmup.")
     warmup_steps: int | None = flag(None, "In place of --warmup_ratio.")
     label_smoothing_factor: float = flag(0.0, "Label smoothing.")
@@ -48,7 +50,10 @@ class TrainSettings(DataSettings):
     dataloader_num_workers: int = flag(0, "Processes that prepare batches.")
 
     metric_for_best_model: str = flag("accuracy", f"The validation metric that picks the epoch: {', '.join(METRICS)}.")
+    early_stopping_patience: int | None = flag(None, "Stop when this many epochs in a row bring no improvement.")
+    retrain_on_all: bool = flag(False, "Then train afresh, for the chosen number of epochs, on train and validation.")
     no_scale_vectors: bool = flag(False, "Do not fit a scale vector after training.")
+    scale_method: str = flag("projected", "How the scale vector is fitted: projected or paper.")
     mc_samples: int = flag(8, "Samples for the Monte Carlo row of results.json; 0 to leave it out.")
 
     output_dir: str | None = flag(None, "Where the model, its card and the results go. Default: runs/RECIPE.")
@@ -77,6 +82,10 @@ class TrainSettings(DataSettings):
             raise DropAutError("Choose a model with one of --model_name_or_path and --model_type, or pick a --recipe.")
         self.dropaut()
         self.overrides()
+        if self.retrain_on_all and not self.no_scale_vectors:
+            raise DropAutError("--retrain_on_all leaves no data to choose a scale vector on. Add --no_scale_vectors.")
+        check_choice("--optim", self.optim, ("adamw", "sgd"))
+        check_choice("--scale_method", self.scale_method, ("projected", "paper"))
         check_choice("--lr_scheduler_type", self.lr_scheduler_type, SCHEDULES)
         check_choice("--metric_for_best_model", self.best_metric, METRICS)
         check_choice("--mixed_precision", self.mixed_precision or "no", ("no", "bf16", "fp16"))
@@ -84,6 +93,8 @@ class TrainSettings(DataSettings):
         check_range(self, 1, math.inf, "gradient_accumulation_steps", "save_steps", "save_total_limit")
         check_range(self, 0, math.inf, "weight_decay", "warmup_steps", "max_grad_norm", "mc_samples")
         check_range(self, 0, math.inf, "dataloader_num_workers")
+        check_range(self, 1, math.inf, "early_stopping_patience")
+        check_range(self, 1e-12, 1, "lr_decay")
         check_range(self, 1e-12, math.inf, "learning_rate", "num_train_epochs")
         check_range(self, 0, 1, "warmup_ratio", "label_smoothing_factor")
         check_range(self, 0, 2**31, "seed")
