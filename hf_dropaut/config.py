@@ -15,7 +15,7 @@ MODES = ("steered", "paper")
 SCALINGS = ("train", "test")
 
 DEFAULT_RATE = 0.1
-STEERED_RANGE = (0.01, 0.5)
+STEERED_RANGE = (0.01, 0.8)
 
 
 @dataclass(frozen=True)
@@ -26,8 +26,8 @@ class DropAutConfig:
         variant: "dropaut" (a rate per token), "units" or "bottleneck" (a rate per token and unit),
             "level" (steered, with no AD network) or "fixed" (ordinary dropout).
         rate: The starting rate. None takes each site's own, or 0.1 where that is 0.
-        constraint: The range (c0, c1) that every rate stays in. None is (0.01, 0.5) when steered,
-            widened to hold `rate`, and (0, 1) otherwise.
+        constraint: The range (c0, c1) that every rate stays in. None is (0.01, 0.8) when steered,
+            widened to hold `rate`, with a lower ceiling for deep models (see `RateSteering`); otherwise (0, 1).
         reduction_ratio: How many times narrower than the site the bottleneck is.
         scaling: "train" divides by the keep rate while training, so inference is the identity.
             "test" multiplies by the input-dependent keep rate at inference.
@@ -35,7 +35,7 @@ class DropAutConfig:
         sites: Site names or globs, such as "blocks.*.mlp". None takes them all.
     """
 
-    variant: str = "bottleneck"
+    variant: str = "dropaut"
     _: KW_ONLY
     rate: float | None = None
     constraint: tuple[float, float] | None = None

@@ -1,5 +1,6 @@
 """Moving the dropout levels by the gap between held-out and training loss, and reading them back."""
 
+import math
 from collections.abc import Mapping
 from contextlib import ExitStack
 from functools import partial
@@ -14,6 +15,8 @@ from .layers import AutoDropout, named_layers
 from .layers.base import PATIENCE
 
 STEERING_INTERVAL = 5  # optimiser steps between updates
+TOLERANCE = 0.07  # a held-out loss up to 15% over the training loss is no reason for more dropout
+NOISE_BUDGET = 8.0  # for the sum of rate / (1 - rate) over the sites: the relative variance that dropout adds
 
 
 def held_out_size(batch_size: int) -> int:
@@ -24,15 +27,18 @@ def held_out_size(batch_size: int) -> int:
 class RateSteering:
     """Raises the dropout levels while a model overfits, and lowers them while it does not.
 
-    Each update adds `gain * (held_out - train) / (held_out + train)` to every level, within its bounds.
+    Each update adds `gain * ((held_out - train) / (held_out + train) - 0.07)` to every level, within its bounds.
+    Noise adds up from site to site, so without a `constraint`, n sites stop at a rate of 8 / (8 + n), or at their
+    starting rate if that is higher.
     Fixed and paper-mode layers have no level to steer and are left alone.
     """
 
-    def __init__(self, model: nn.Module, *, gain: float = 0.4) -> None:
+    def __init__(self, model: nn.Module, *, gain: float = 1.6) -> None:
         if not gain > 0:
-            raise DropAutError(f"gain={gain!r}: use a positive number. The default is 0.4.")
+            raise DropAutError(f"gain={gain!r}: use a positive number. The default is 1.6.")
         self.gain = gain
         self.layers = [layer for layer in named_layers(model, required=True).values() if layer.steered]
+        self.bounds = [_level_bounds(layer, len(self.layers)) for layer in self.layers]
         for layer in self.layers:  # with gradient accumulation, the first update may be many passes away
             layer.patience = layer.patience and 10 * PATIENCE
 
@@ -52,10 +58,18 @@ class RateSteering:
         losses = torch.stack([torch.as_tensor(x).to(device, torch.float32).mean() for x in (train_loss, held_out_loss)])
         if distributed.is_available() and distributed.is_initialized():
             distributed.all_reduce(losses)
-        step = self.gain * ((losses[1] - losses[0]) / losses.abs().sum()).nan_to_num(0.0, 0.0, 0.0)
-        for layer in self.layers:
-            layer.level.add_(step.to(layer.level.device)).clamp_(*layer.level_bounds)
+        gap = (losses[1] - losses[0]) / losses.abs().sum()
+        step = self.gain * (gap - TOLERANCE).nan_to_num(0.0, 0.0, 0.0)
+        for layer, bounds in zip(self.layers, self.bounds, strict=True):
+            layer.level.add_(step.to(layer.level.device)).clamp_(*bounds)
             layer.patience = None
+
+
+def _level_bounds(layer: AutoDropout, sites: int) -> tuple[float, float]:
+    low, high = layer.level_bounds
+    if layer.settings.constraint is None:
+        high = min(high, max(math.log(NOISE_BUDGET / sites), layer.starting_level))
+    return low, high
 
 
 def drop_rates(model: nn.Module, batch: Any = None) -> dict[str, float]:

@@ -30,7 +30,7 @@ GENERATORS = [("gpt2", AutoModelForCausalLM), ("t5", AutoModelForSeq2SeqLM)]
 
 def patched(name, model=None, **options):
     examples = {"example_inputs": batch_of(name)} if name == "electra" else {}
-    return hd.patch_model(model or build(name), reduction_ratio=2, **examples, **options)
+    return hd.patch_model(model or build(name), variant="bottleneck", reduction_ratio=2, **examples, **options)
 
 
 @every_architecture

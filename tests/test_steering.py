@@ -13,7 +13,7 @@ from zoo import as_if_trained, batch_of, build
 def test_an_update_follows_the_rule():
     layer = hd.DropAut(4, rate=0.2)
     hd.RateSteering(layer).update(1.0, torch.tensor(3.0, requires_grad=True))
-    assert layer.level.item() == pytest.approx(math.log(0.2 / 0.8) + 0.4 * (3 - 1) / (3 + 1))
+    assert layer.level.item() == pytest.approx(math.log(0.2 / 0.8) + 1.6 * ((3 - 1) / (3 + 1) - 0.07))
 
 
 @given(st.lists(st.tuples(st.floats(width=32), st.floats(width=32)), max_size=40))
@@ -41,7 +41,19 @@ def test_the_level_does_not_wind_up(constraint):
             steering.update(*push)
         at_the_bound = layer.level.item()
         steering.update(*reversed(push))
-        assert abs(layer.level.item() - at_the_bound) == pytest.approx(0.4, abs=1e-5)
+        assert layer.level.item() - at_the_bound == pytest.approx(1.6 * (push[0] - push[1] - 0.07), abs=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("sites", "options", "ceiling"),
+    [(1, {}, 0.8), (8, {}, 0.5), (24, {}, 0.25), (24, {"rate": 0.4}, 0.4), (24, {"constraint": (0, 0.6)}, 0.6)],
+)
+def test_deeper_models_get_a_lower_ceiling(sites, options, ceiling):
+    model = nn.Sequential(*(hd.DropAut(4, **options) for _ in range(sites)))
+    steering = hd.RateSteering(model)
+    for _ in range(10):
+        steering.update(0.1, 2.0)
+    assert list(hd.drop_rates(model).values()) == pytest.approx([ceiling] * sites)
 
 
 @pytest.mark.parametrize("settings", [hd.DropAutConfig("fixed"), hd.DropAutConfig.paper()])

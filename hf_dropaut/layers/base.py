@@ -58,6 +58,12 @@ class AutoDropout(nn.Module):
         return _logit(min(max(low, MIN_LEVEL_RATE), high) if self.steered else low), _logit(high)
 
     @property
+    def starting_level(self) -> float:
+        rate = 0.5 if self.paper else DEFAULT_RATE if self.settings.rate is None else self.settings.rate
+        low, high = self.level_bounds
+        return min(max(_logit(rate), low), high)
+
+    @property
     def gates_inference(self) -> bool:
         """Whether inference multiplies by a keep rate that depends on the input."""
         return self.test_scaling and self.has_network
@@ -80,9 +86,7 @@ class AutoDropout(nn.Module):
     @torch.no_grad()
     def reset_parameters(self, names: Collection[str] | None = None) -> None:
         """Initialise the named tensors, or all of them."""
-        rate = 0.5 if self.paper else DEFAULT_RATE if self.settings.rate is None else self.settings.rate
-        low, high = self.level_bounds
-        buffers = {"level": min(max(_logit(rate), low), high), "scale": 1.0, "gate": self._gate()}
+        buffers = {"level": self.starting_level, "scale": 1.0, "gate": self._gate()}
         for name, value in buffers.items():
             if names is None or name in names:
                 self.get_buffer(name).copy_(torch.tensor(value, dtype=torch.float32, device="cpu"))

@@ -22,7 +22,7 @@ class TrainSettings(DataSettings):
     model_type: str | None = flag(None, "Train this architecture from scratch instead, such as bert or vit.")
     config_overrides: str | None = flag(None, 'Changes to the model\'s config, as JSON: {"hidden_size": 128}.')
 
-    variant: str = flag("bottleneck", f"One of {', '.join(VARIANTS)}.")
+    variant: str = flag("dropaut", f"One of {', '.join(VARIANTS)}.")
     drop_rate: float | None = flag(None, "The starting rate. Default: each site's own, or 0.1 where that is 0.")
     constraint: list[str] | None = flag(None, "The lowest and the highest rate, as in --constraint 0 0.2.")
     reduction_ratio: int = flag(16, "How many times narrower than its site the bottleneck is.")
