@@ -1,0 +1,43 @@
+"""The docs' Python runs, their flags exist, and their links lead somewhere."""
+
+import re
+import shlex
+
+import pytest
+
+from helpers import ROOT
+from hf_dropaut.comparison.command import CompareSettings
+from hf_dropaut.training.arguments import Parser, recipe_names
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES[1:] if blocks(page, "python")], ids=lambda page: page.name)
+def test_the_python_on_a_page_runs_from_top_to_bottom(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = {}
+    exec("\n".join(blocks(page, "python")), names)
+    assert "hd" in names
+
+
+def test_commands_use_flags_and_recipes_that_exist():
+    text = "".join(block for page in PAGES for block in blocks(page, "sh")).replace("\\\n", " ")
+    commands = re.findall(r"hf-dropaut (?:train|compare) (.*)", text)
+    assert len(commands) > 10
+    for command in commands:
+        flags = Parser(CompareSettings, "docs").given(shlex.split(command, comments=True))
+        assert flags.get("recipe", "digits-vit") in recipe_names()
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
