@@ -34,7 +34,9 @@ def against_grid(results: Results, method: str) -> Difference:
     return Difference.of(gaps)
 
 
-def print_table(results: Results, methods: Iterable[str], cell: Callable[[Row], str], mean: Callable[[str], str]) -> None:
+def print_table(
+    results: Results, methods: Iterable[str], cell: Callable[[Row], str], mean: Callable[[str], str]
+) -> None:
     print(f"| Method | {' | '.join(results)} | Mean |\n| --- |{' ---: |' * (len(results) + 1)}")
     for method in methods:
         cells = [cell(rows[method]) if method in rows else "" for rows in results.values()]

@@ -90,6 +90,7 @@ def test_an_edited_file_is_read_again(tmp_path):
         (["10", "9.0", "+9", "9,00"], ["9", "10"]),
         (["None", "NA"], ["NA", "None"]),
         (["TRUE", "False"], ["false", "true"]),
+        (["caf\u00e9", "cafe\u0301", "C", "C++"], ["C", "C++", "caf\u00e9"]),
     ],
 )
 def test_labels_keep_their_names(tmp_path, values, classes):
@@ -123,6 +124,10 @@ GOOD = "good,a\nbad,b\n" * 12
         ("a.csv", "".join(f"word {i}x,{'ab'[i % 2]}\n" for i in range(20)), "a.csv, row 3: .*exactly one header row"),
         ("a.csv", f"text,Text\n{GOOD}", "a.csv, row 1: two columns"),
         ("a.csv", f"text,label\n{GOOD}x,A\n", "row 26: .* differ only in case"),
+        ("a.csv", f"text,label\n{GOOD}x,a.\n", "row 26: .*a full stop"),
+        ("a.csv", "text,label\nx,1\ny,0\nz,#N/A\n", "row 4: .*looks like a missing value"),
+        ("a.jsonl", '{"text": "x", "label": 1}\n{"text": "y", "label": NaN}', "row 2: .*looks like a missing value"),
+        ("a.csv", "text,label,body\n,a,x\n ,b,y\n", "column 'text' is empty in every row"),
         ("a.csv", f"text,label\n{GOOD}x,a|b\n", "row 26: .*Multi-label"),
         ("a.csv", "text,label\nx,1\ny,0.25\n", "row 3: .*Regression"),
         ("a.csv", "text,label\n" + "".join(f"x,{i}\n" for i in range(50)), "Regression"),

@@ -1,14 +1,19 @@
 """The package as users install and launch it, away from the repository."""
 
+import json
 import shutil
 import subprocess
+import sysconfig
+from pathlib import Path
 
 import pytest
 from accelerate.commands.config.config_args import load_config_from_file
+from PIL import Image
 
 from helpers import ROOT, python, results_of
 
 DIGITS = ("--recipe", "digits-vit", "--mc_samples", 0)
+COMMAND = Path(sysconfig.get_path("scripts")) / "hf-dropaut"
 
 
 @pytest.fixture
@@ -43,6 +48,20 @@ def test_an_install_from_a_git_url_trains(tmp_path, source):
     for command in (["init"], ["add", "."], [*identity, "commit", "-m", "Snapshot"]):
         subprocess.run(["git", *command], cwd=source, check=True, capture_output=True)
     assert install_and_train(tmp_path, f"git+{source.as_uri()}", "--max_steps", 2)["run"]["steps"] == 2
+
+
+def test_help_loads_no_heavy_library():
+    done = python("-X", "importtime", COMMAND, "--help")
+    loaded = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert "compare" in done.stdout
+    assert "hf_dropaut.cli" in loaded
+    assert not loaded & {"torch", "transformers", "numpy"}
+
+
+def test_the_command_still_loads_a_patched_model(tmp_path):
+    folder = ROOT / "tests/fixtures/format_1/checkpoint-5"
+    Image.new("L", (8, 8)).save(tmp_path / "blank.png")
+    assert "label" in json.loads(python(COMMAND, "predict", folder, tmp_path / "blank.png").stdout)
 
 
 def test_accelerate_launches_the_script(tmp_path):

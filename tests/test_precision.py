@@ -40,8 +40,8 @@ def test_bf16_keeps_the_stated_rate(variant, rate, pure):
 
 def test_small_steering_steps_survive_in_a_bf16_model():
     model = hd.patch_model(build("bert")).bfloat16()
-    hd.RateSteering(model).update(1.0, 1.002)
-    assert hd.drop_rates(model)["head"] == pytest.approx(0.1 + 0.09 * 0.0004, abs=1e-6)
+    hd.RateSteering(model, gain=0.001).update(1.0, 3.0)
+    assert hd.drop_rates(model)["head"] == pytest.approx(0.1 + 0.09 * 0.001 * (0.5 - 0.07), abs=1e-6)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])

@@ -55,6 +55,8 @@ def infer_columns(table: Table, settings: DataSettings) -> Columns:
     if len(pairs) == 1 and not text and not pair:
         return Columns(label, pairs[0], is_image=False)
     text = text or _one(table, "text", _named(free, _TEXT_NAMES) or [name for name in free if _are_words(sample[name])])
+    if all(value is None or not str(value).strip() for value in table.values(text)):
+        raise DropAutError(f"{table.origin}: column {text!r} is empty in every row. Name another with --text_column.")
     return Columns(label, (text, pair) if pair else (text,), is_image=False)
 
 

@@ -1,6 +1,7 @@
 """Labels, as words or numbers, turned into class ids."""
 
 import re
+import unicodedata
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +15,7 @@ _WHOLE = re.compile(r"([-+]?\d+)(?:[.,]0{1,2})?")
 _FRACTION = re.compile(r"[-+]?(\d*[.,]\d+(e[-+]?\d+)?|\d+e-\d+)", re.IGNORECASE)
 _LIST = re.compile(r"\[.*\]")
 _SEPARATORS = re.compile(r"\s*[,;|]\s*")
+_PLACEHOLDER = re.compile(r"[-+]?inf(inity)?|nan|n/?a|null|none|[-?]|#.+", re.IGNORECASE)  # "#N/A" is a spreadsheet's
 _MANY_CLASSES = 20
 
 
@@ -72,7 +74,7 @@ def _name_of(value: Any, feature: Any) -> str:
     if isinstance(feature, ClassLabel) and value is not None and value >= 0:
         return feature.names[value]
     is_missing = value is None or isinstance(feature, ClassLabel) or value != value  # NaN
-    text = "" if is_missing else str(value).strip()
+    text = "" if is_missing else unicodedata.normalize("NFC", str(value)).strip()  # macOS decomposes accents
     if not text:
         raise DropAutError("the label is empty. Fill it in, or delete the row.")
     if isinstance(value, list) or _LIST.fullmatch(text):
@@ -88,12 +90,21 @@ def _name_of(value: Any, feature: Any) -> str:
 
 
 def _check_are_classes(labels: Labels, column: str) -> None:
-    names, seen = labels.names, dict[str, str]()
+    names, spellings = labels.names, dict[str, str]()
     for name in names:
-        if (other := seen.setdefault(name.casefold(), name)) != name:
+        spelling = " ".join(unicodedata.normalize("NFKC", name).casefold().rstrip(".").split()) or name
+        if (other := spellings.setdefault(spelling, name)) != name:
             raise DropAutError(
-                f"{labels.first_row(name)}: the labels {name!r} and {other!r} differ only in case. Use one."
+                f"{labels.first_row(name)}: the labels {name!r} and {other!r} differ only in case, spacing, "
+                "character width or a full stop. Use one."
             )
+    words = [name for name in names if not _WHOLE.fullmatch(name)]
+    if 0 < len(words) < len(names) and all(map(_PLACEHOLDER.fullmatch, words)):
+        raise DropAutError(
+            f"{labels.first_row(words[0])}: among numbers, the label {words[0]!r} looks like a missing value. "
+            "Fill it in, delete the row, or give that class a number."
+        )
+    seen = {name.casefold(): name for name in names}
     for name in names:
         parts = _SEPARATORS.split(name.casefold())
         if len(parts) > 1 and all(part in seen for part in parts):

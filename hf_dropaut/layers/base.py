@@ -155,8 +155,7 @@ class AutoDropout(nn.Module):
         return reference.drop(x, self._logit(x), self.bounds, self._level_keep() if self.test_scaling else None)
 
     def _fast_drop(self, x: Tensor) -> Tensor:
-        logit = self._logit(x).to(torch.promote_types(x.dtype, torch.float32))
-        return fast.TokenDropout.apply(x, logit.expand(len(x), 1), self.bounds)
+        return fast.TokenDropout.apply(x, None, None, self.level, self.bounds)
 
     def _logit(self, x: Tensor) -> Tensor:
         return self.level

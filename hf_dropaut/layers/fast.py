@@ -2,8 +2,12 @@
 
 With y = x * mask / keep, the mask gradient of `reference.drop` reduces to dy / dlogit = (y - x) / 2.
 Both functions store one byte per element for the mask, and per-unit rates are recomputed in backward.
+
+Some operations look roundabout because the direct ones are 4 to 10 times slower on a CPU: `tanh`, `exp`, `square`,
+comparisons that write booleans, and casts from float to uint8 or from bool to float.
 """
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,53 +17,70 @@ from torch.autograd.function import once_differentiable
 from torch.nn.functional import linear
 
 from .noise import LOWEST, STEPS, random_bits, threshold
-from .reference import TINY, rate_of, widen
+from .reference import TINY, pulled, rate_of, widen
 
 BLOCK_PER_THREAD = 1 << 16  # elements; the temporaries of a block stay in the CPU's cache
+_LOG2_E = math.log2(math.e)
+
+Bounds = tuple[float, float]
 
 
-def _blocks(x: Tensor) -> Iterator[slice]:
-    tokens, width = x.shape
-    step = BLOCK_PER_THREAD * torch.get_num_threads() // max(width, 1) if x.is_cpu else tokens
-    step = max(step, 1)
-    return (slice(start, start + step) for start in range(0, tokens, step))
+def _blocks(*matrices: Tensor) -> Iterator[tuple[Tensor, ...]]:
+    """The same rows of each matrix, a few at a time."""
+    tokens, width = matrices[0].shape
+    rows = max(1, BLOCK_PER_THREAD * torch.get_num_threads() // width) if matrices[0].is_cpu else tokens
+    return iter([matrices]) if rows >= tokens else zip(*(matrix.split(rows) for matrix in matrices), strict=True)
 
 
 class TokenDropout(torch.autograd.Function):
-    """Dropout with one logit per token, of shape (tokens, 1)."""
+    """Dropout with one logit per token: `level + reference.token_offset(linear(x, weight, bias))`, or just `level`."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, logit: Tensor, bounds: tuple[float, float]) -> Tensor:
-        rate = rate_of(logit, bounds)
-        gain = (1 - rate).reciprocal()
-        kept = (random_bits(x.shape, x.device) >= threshold(rate).ceil().to(torch.int16)).view(torch.uint8)
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor | None, bias: Tensor | None, level: Tensor, bounds: Bounds
+    ) -> Tensor:
+        offset = None if weight is None else widen(linear(x, weight, bias))
+        logit = level.to(torch.promote_types(x.dtype, torch.float32))
+        rate = rate_of(logit if offset is None else logit + offset, bounds)
+        gain = (1 - rate).reciprocal_().expand(len(x), 1)
+        kept = random_bits(x.shape, x.device).ge_(threshold(rate).ceil_().to(torch.int16)).to(torch.uint8)
         y = torch.empty_like(x)
-        for rows in _blocks(x):
-            torch.mul(x[rows], kept[rows].to(gain.dtype).mul_(gain[rows]), out=y[rows])
-        ctx.save_for_backward(kept, gain, x if ctx.needs_input_grad[1] else None)
+        for x_part, kept_part, gain_part, y_part in _blocks(x, kept, gain, y):
+            torch.mul(x_part, kept_part.to(gain.dtype).mul_(gain_part), out=y_part)
+        ctx.save_for_backward(kept, gain, offset, x if any(ctx.needs_input_grad[1:3]) else None)
         return y
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None]:
-        kept, gain, x = ctx.saved_tensors
-        grad_x, grad_logit = grad.new_empty(grad.shape), torch.empty_like(gain)
-        for rows in _blocks(grad):
-            factor = kept[rows].to(gain.dtype).mul_(gain[rows])
-            torch.mul(grad[rows], factor, out=grad_x[rows])
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        kept, gain, offset, x = ctx.saved_tensors
+        grad_x, sums = grad.new_empty(grad.shape), []
+        for grad_y, kept_part, gain_part, out, x_part in _blocks(grad, kept, gain, grad_x, grad if x is None else x):
+            grad_y = widen(grad_y)
+            out.copy_(grad_part := kept_part.to(gain.dtype).mul_(gain_part).mul_(grad_y))
             if x is not None:
-                torch.sum(factor.sub_(1).mul_(grad[rows]).mul_(x[rows]), -1, keepdim=True, out=grad_logit[rows])
-        return grad_x, None if x is None else grad_logit.mul_(0.5), None
+                sums.append(grad_part.sub_(grad_y).mul_(x_part).sum(-1, keepdim=True))
+        if x is None:
+            return grad_x, None, None, None, None
+        grad_scores = pulled(torch.cat(sums).mul_(0.5), offset).to(x.dtype)
+        return grad_x, grad_scores.T @ x, grad_scores.sum(0), None, None
 
 
-def _unit_odds(x: Tensor, offset: Tensor, level: Tensor, bounds: tuple[float, float]) -> tuple[Tensor, Tensor, Tensor]:
-    """Each unit's odds of being dropped, its unnormalised part of the token's noise, and the sum of those parts."""
-    odds = offset.exp()
-    share = x.square()
+def _doubled_scores(features: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    """Twice the AD network's scores, since tanh(s) = 2 * sigmoid(2 * s) - 1."""
+    with torch.autocast(features.device.type, enabled=False):
+        return torch.addmm(bias, features, weight.T, beta=2, alpha=2)
+
+
+def _unit_gain(x: Tensor, squashed: Tensor, level_odds: Tensor, bounds: Bounds) -> tuple[Tensor, Tensor, Tensor]:
+    """Each unit's 1 / keep, its unnormalised part of the token's noise, and the sum of those parts."""
+    odds = torch.rsub(squashed, -_LOG2_E, alpha=-2 * _LOG2_E).exp2_()  # exp(tanh(score))
+    share = x * x
     energy = share.sum(-1, keepdim=True).add_(TINY)
     moved = share.mul_(odds).sum(-1, keepdim=True).add_(TINY)
     low, high = bounds
-    return odds.mul_(energy.div_(moved).mul_(level.exp())).clamp_(low / (1 - low), high / (1 - high)), share, moved
+    odds.mul_(energy.div_(moved).mul_(level_odds)).clamp_(low / (1 - low), high / (1 - high))
+    return odds.add_(1), share, moved
 
 
 class UnitDropout(torch.autograd.Function):
@@ -67,37 +88,37 @@ class UnitDropout(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, features: Tensor, weight: Tensor, bias: Tensor, level: Tensor, bounds: tuple[float, float]
+        ctx: Any, x: Tensor, features: Tensor, weight: Tensor, bias: Tensor, level: Tensor, bounds: Bounds
     ) -> Tensor:
-        with torch.autocast(x.device.type, enabled=False):
-            scores = linear(features, weight, bias)
+        scores, level_odds = _doubled_scores(features, weight, bias), level.exp()
         bits = random_bits(x.shape, x.device)
-        kept, y = torch.empty_like(x, dtype=torch.uint8), torch.empty_like(x)
-        for rows in _blocks(x):
-            block = widen(x[rows])
-            gain = _unit_odds(block, widen(scores[rows]).tanh_(), level, bounds)[0].add_(1)  # 1 / keep
+        kept, y = torch.empty_like(x, dtype=torch.bool), torch.empty_like(x)
+        for x_part, scores_part, bits_part, kept_part, y_part in _blocks(x, scores, bits, kept, y):
+            x_part = widen(x_part)
+            gain = _unit_gain(x_part, widen(scores_part).sigmoid(), level_odds, bounds)[0]
             # A unit is kept when a uniform number lies under its keep rate: uniform * gain <= 1.
-            factor = bits[rows].to(gain.dtype).neg_().sub_(LOWEST + 0.5).mul_(gain).le_(STEPS)
-            kept[rows] = factor
-            torch.mul(block, factor.mul_(gain), out=y[rows])
-        ctx.save_for_backward(x, features, weight, bias, level.clone(), kept)  # steering changes the level in place
+            factor = torch.rsub(bits_part.to(gain.dtype), -LOWEST - 0.5).mul_(gain).le_(STEPS)
+            kept_part.copy_(factor)
+            y_part.copy_(factor.mul_(gain).mul_(x_part))
+        # Through a bottleneck the scores are cheap to recompute. A square layer would add 6% to a training step.
+        stored = scores if features.shape == x.shape else None
+        ctx.save_for_backward(x, features, weight, bias, level_odds, kept.view(torch.uint8), stored)
         ctx.bounds = bounds
         return y
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, features, weight, bias, level, kept = ctx.saved_tensors
+        x, features, weight, bias, level_odds, kept, stored = ctx.saved_tensors
+        scores = _doubled_scores(features, weight, bias) if stored is None else stored
+        grad_x, halves = torch.empty_like(x), scores if stored is None else torch.empty_like(scores)
+        for x_part, scores_part, kept_part, grad_y, out, half in _blocks(x, scores, kept, grad, grad_x, halves):
+            x_part, grad_y, squashed = widen(x_part), widen(grad_y), widen(scores_part).sigmoid()
+            gain, share, moved = _unit_gain(x_part, squashed, level_odds, ctx.bounds)
+            out.copy_(grad_part := gain.mul_(kept_part.to(gain.dtype)).mul_(grad_y))
+            twice = grad_part.sub_(grad_y).mul_(x_part)  # twice the gradient of the logits, and next of the offsets
+            twice.addcmul_(share, twice.sum(-1, keepdim=True).div_(moved), value=-1)
+            half.copy_(twice.mul_(squashed.addcmul_(squashed, squashed, value=-1)))  # which is tanh' / 4
         with torch.autocast(x.device.type, enabled=False):
-            scores = linear(features, weight, bias)  # each block is then overwritten by its gradient
-            grad_x = torch.empty_like(x)
-            for rows in _blocks(x):
-                block, grad_y, offset = widen(x[rows]), widen(grad[rows]), widen(scores[rows]).tanh_()
-                odds, share, moved = _unit_odds(block, offset, level, ctx.bounds)
-                grad_block = odds.add_(1).mul_(kept[rows].to(odds.dtype)).mul_(grad_y)
-                grad_x[rows] = grad_block
-                grad_logit = grad_block.sub_(grad_y).mul_(block)  # twice the gradient; halved two lines on
-                grad_offset = grad_logit.addcmul_(share, grad_logit.sum(-1, keepdim=True).div_(moved), value=-1)
-                torch.mul(grad_offset, offset.square_().sub_(1).mul_(-0.5), out=scores[rows])
-            grad_features = scores @ weight if ctx.needs_input_grad[1] else None
-            return grad_x, grad_features, scores.T @ features, scores.sum(0), None, None
+            grad_features = (halves @ weight).mul_(2) if ctx.needs_input_grad[1] else None
+            return grad_x, grad_features, (halves.T @ features).mul_(2), halves.sum(0).mul_(2), None, None

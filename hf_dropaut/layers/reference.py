@@ -32,6 +32,10 @@ def unit_offset(x: Tensor, scores: Tensor) -> Tensor:
     return offset - ((moved + TINY) / (energy.sum(-1, keepdim=True) + TINY)).log()
 
 
+def pulled(grad: Tensor, offset: Tensor) -> Tensor:
+    return grad + PULL * grad.abs().mean() * offset
+
+
 class _PullToZero(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, offset: Tensor) -> Tensor:
@@ -40,8 +44,7 @@ class _PullToZero(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Tensor:
-        (offset,) = ctx.saved_tensors
-        return grad + PULL * grad.abs().mean() * offset
+        return pulled(grad, *ctx.saved_tensors)
 
 
 def token_offset(scores: Tensor) -> Tensor:

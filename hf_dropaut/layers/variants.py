@@ -68,6 +68,9 @@ class DropAut(_NetworkDropout):
     def _logit(self, x: Tensor) -> Tensor:
         return self.level + reference.token_offset(self._scores(x.detach()))  # (..., 1)
 
+    def _fast_drop(self, x: Tensor) -> Tensor:
+        return fast.TokenDropout.apply(x, self.weight.to(x.dtype), self.bias.to(x.dtype), self.level, self.bounds)
+
     def _paper_rate(self, x: Tensor) -> Tensor:
         return super()._paper_rate(x).mean()
 
