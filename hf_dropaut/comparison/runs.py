@@ -82,7 +82,8 @@ def run_one(
     accelerator: Accelerator, task: Task, settings: TrainSettings, ways: Collection[str], *, concrete: bool = False
 ) -> dict[str, Any]:
     """Train one model, and score it by each way of predicting. `seconds` leaves out the time to score it."""
-    data, size, loop_class = task.data, settings.eval_batch_size, TrainingLoop
+    data, size = task.data, settings.eval_batch_size
+    loop_class: type[TrainingLoop] = TrainingLoop
     if concrete:
         from .concrete import ConcreteLoop
 

@@ -146,7 +146,7 @@ class ImageExamples:
         else:
             pixels = self.processor(_images_at(self.decoded, indices), return_tensors="pt")["pixel_values"]
         if augmentation_seed is not None and self.augmentation:
-            transform = _augmentation(self.augmentation, pixels.shape[-2:])
+            transform = _augmentation(self.augmentation, (pixels.size(-2), pixels.size(-1)))
             with torch.random.fork_rng(devices=[]):
                 torch.default_generator.manual_seed(augmentation_seed)
                 pixels = torch.cat([transform(group) for group in pixels.split(_AUGMENTATION_GROUP)])

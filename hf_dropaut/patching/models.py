@@ -98,6 +98,6 @@ def install_recorded(model: Any) -> None:
 def refresh_guards(model: Any) -> None:
     """Record, in the config of each patched model here, whether its stock class would now predict differently."""
     for module in model.modules():
-        if isinstance(module, PatchedModel):
+        if isinstance(module, nn.Module) and isinstance(module, PatchedModel):
             changes = any(layer.gates_inference or layer.scaled for layer in named_layers(module).values())
             module.config.dropaut = replace(read_record(module.config), changes_inference=changes).to_dict()

@@ -107,7 +107,7 @@ def _site(model: nn.Module, rule: Rule, scope: str, name: str, order: int) -> Si
     dropout = _choose(model, scope, rule.dropout) or path
     sink = path if rule.before and not rule.feeds_block else None
     source = tuple(filter(None, (_choose(model, scope, options) for options in rule.source)))
-    neighbour = lookup(model, sink or source[0]) if sink or source else None
+    neighbour: Any = lookup(model, sink or source[0]) if sink or source else None
     if rule.width:
         width = lookup(model, join(scope, rule.width))
     elif sink:
