@@ -4,8 +4,10 @@ import re
 import shlex
 
 import pytest
+from transformers import AutoModelForSequenceClassification, BertConfig, BertModel
 
-from helpers import ROOT
+import hf_dropaut as hd
+from helpers import ROOT, TINY_BERT
 from hf_dropaut.comparison.command import CompareSettings
 from hf_dropaut.training.arguments import Parser, recipe_names
 
@@ -22,6 +24,17 @@ def test_the_python_on_a_page_runs_from_top_to_bottom(page, tmp_path, monkeypatc
     names = {}
     exec("\n".join(blocks(page, "python")), names)
     assert "hd" in names
+
+
+def test_the_readme_example_trains_and_saves(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    BertModel(BertConfig(**TINY_BERT)).save_pretrained("google-bert/bert-base-uncased")  # a folder wins over the Hub
+    rows = [{"input_ids": [index, index % 2], "labels": index % 2} for index in range(40)]
+    names = {"train_set": rows[:32], "held_out_set": rows[32:]}
+    exec(blocks(PAGES[0], "python")[0], names)
+    rates = hd.drop_rates(AutoModelForSequenceClassification.from_pretrained("runs/bert"))
+    assert rates == hd.drop_rates(names["model"])
+    assert rates["head"] != pytest.approx(0.1)
 
 
 def test_commands_use_flags_and_recipes_that_exist():
