@@ -146,7 +146,8 @@ def test_metrics_against_a_worked_example():
 
 @pytest.mark.parametrize("name", recipe_names())
 def test_flags_override_a_shipped_recipe(name):
-    assert parse_settings(["--recipe", name]).clean_text == name.startswith("imdb")
+    shipped = parse_settings(["--recipe", name])
+    assert shipped.clean_text == ("imdb" in shipped.dataset_name)
     settings = parse_settings(
         ["--recipe", name, "--train_file", "a.csv", "--model_name_or_path", "m", "--learning_rate", "5e-5"]
     )
