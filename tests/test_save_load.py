@@ -120,7 +120,7 @@ def test_a_new_number_of_labels(tmp_path, name):
 
 
 def test_a_head_is_added_to_a_patched_backbone(tmp_path):
-    backbone = as_if_trained(hd.patch_model(build("bert", AutoModel)))
+    backbone = as_if_trained(hd.patch_model(build("bert", AutoModel), variant="bottleneck"))
     backbone.save_pretrained(tmp_path)
     model = AutoModelForTokenClassification.from_pretrained(tmp_path)
     assert hd.drop_rates(model) == pytest.approx(hd.drop_rates(backbone) | {"head": 0.1})
