@@ -18,11 +18,15 @@ SEEDS = (1, 2, 3)
 Results = Mapping[str, Mapping[str, Row]]  # by task and method
 
 
+def is_run(task: str, *methods: str) -> bool:
+    """Whether the methods have been run on every seed."""
+    return all(read_runs(ROOT / "benchmarks" / task, methods, SEEDS).values())
+
+
 def rows_of(task: str) -> dict[str, Row]:
-    """The methods that have been run on every seed."""
-    folder = ROOT / "benchmarks" / task
-    methods = [method for method in METHODS if all(read_runs(folder, [method], SEEDS).values())]
-    return {row.method: row for row in summarise(read_runs(folder, methods, SEEDS), methods, SEEDS, GRID)}
+    methods = [method for method in METHODS if is_run(task, method)]
+    runs = read_runs(ROOT / "benchmarks" / task, methods, SEEDS)
+    return {row.method: row for row in summarise(runs, methods, SEEDS, GRID)}
 
 
 def against_grid(results: Results, method: str) -> Difference:
@@ -46,7 +50,7 @@ def print_table(
 
 
 def main() -> None:
-    results = {task: rows_of(task) for task in TASKS}
+    results = {task: rows_of(task) for task in TASKS if is_run(task, GRID, *PLOTTED)}
 
     def mean_of(field: str, style: str) -> Callable[[str], str]:
         return lambda method: format(fmean(getattr(rows[method], field) for rows in results.values()), style)
@@ -67,7 +71,7 @@ def main() -> None:
             margins = [100 * (gap.margin or 0) for gap in gaps]
             axes.errorbar(places, [100 * gap.mean for gap in gaps], margins, fmt="o", capsize=3, label=method)
         axes.axhline(0, color="grey", linestyle=":")
-        axes.set_xticks(range(len(TASKS) + 1), [*TASKS, "mean"])
+        axes.set_xticks(range(len(results) + 1), [*results, "mean"])
         axes.set(ylabel="test accuracy minus the grid's, in points")
         axes.figure.legend(loc="outside lower center", ncols=3, title="3 seeds, 95% intervals")
 
