@@ -7,8 +7,8 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
+from accelerate.utils import extract_model_from_parallel, send_to_device
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
 from .errors import DropAutError
 
@@ -28,16 +28,14 @@ def eval_mode(model: nn.Module) -> Iterator[None]:
 
 
 def unwrap(model: nn.Module) -> nn.Module:
-    """The model inside DDP, DataParallel and `torch.compile` wrappers."""
-    if isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel):
-        return unwrap(model.module)
-    compiled = dict(model.named_children()).get("_orig_mod")
-    return model if compiled is None else unwrap(compiled)
+    """The model inside distributed and `torch.compile` wrappers."""
+    inner = extract_model_from_parallel(model, keep_torch_compile=False)
+    return model if inner is model else unwrap(inner)
 
 
 def to_device(model: nn.Module, batch: Any) -> Any:
     device = next(itertools.chain(model.parameters(), model.buffers()), torch.empty(0)).device
-    return tree_map_only(Tensor, lambda x: x.to(device), dict(batch) if isinstance(batch, Mapping) else batch)
+    return send_to_device(dict(batch) if isinstance(batch, Mapping) else batch, device)
 
 
 def run(model: nn.Module, batch: Any) -> tuple[Any, Tensor | None]:

@@ -1,114 +1,15 @@
-"""`DropAutConfig`: which kind of automatic dropout to use, and where."""
+"""An import path of version 0.1. See `layers.config`."""
 
-import math
-import warnings
-from collections.abc import Sequence
-from dataclasses import KW_ONLY, dataclass
-from numbers import Real
-from typing import Any, Self
+from .errors import check_choice
+from .layers.config import DEFAULT_RATE, MODES, NETWORK_VARIANTS, SCALINGS, STEERED_RANGE, VARIANTS, DropAutConfig
 
-from .errors import DropAutError
-
-NETWORK_VARIANTS = ("dropaut", "units", "bottleneck")
-VARIANTS = (*NETWORK_VARIANTS, "level", "fixed")
-MODES = ("steered", "paper")
-SCALINGS = ("train", "test")
-
-DEFAULT_RATE = 0.1
-STEERED_RANGE = (0.01, 0.8)
-
-
-@dataclass(frozen=True)
-class DropAutConfig:
-    """Settings for `patch_model` and `patch_config`.
-
-    Args:
-        variant: "dropaut" (a rate per token), "units" or "bottleneck" (a rate per token and unit),
-            "level" (steered, with no AD network) or "fixed" (ordinary dropout).
-        rate: The starting rate. None takes each site's own, or 0.1 where that is 0.
-        constraint: The range (c0, c1) that every rate stays in. None is (0.01, 0.8) when steered,
-            widened to hold `rate`, with a lower ceiling for deep models (see `RateSteering`); otherwise (0, 1).
-        reduction_ratio: How many times narrower than the site the bottleneck is.
-        scaling: "train" divides by the keep rate while training, so inference is the identity.
-            "test" multiplies by the input-dependent keep rate at inference.
-        mode: "steered", or "paper" for the DropAut paper's equations as written.
-        sites: Site names or globs, such as "blocks.*.mlp". None takes them all.
-    """
-
-    variant: str = "dropaut"
-    _: KW_ONLY
-    rate: float | None = None
-    constraint: tuple[float, float] | None = None
-    reduction_ratio: int = 16
-    scaling: str = "train"
-    mode: str = "steered"
-    sites: Sequence[str] | None = None
-
-    @classmethod
-    def paper(cls, variant: str = "bottleneck", **options: Any) -> Self:
-        """The paper's preferred settings: `mode="paper"` and `scaling="test"`."""
-        return cls(variant, **{"mode": "paper", "scaling": "test", **options})
-
-    def __post_init__(self) -> None:
-        check_choice("variant", self.variant, VARIANTS)
-        check_choice("mode", self.mode, MODES)
-        check_choice("scaling", self.scaling, SCALINGS)
-        if not isinstance(self.reduction_ratio, int) or self.reduction_ratio < 1:
-            raise DropAutError(f"reduction_ratio={self.reduction_ratio!r}: use a whole number, 1 or more.")
-        if self.mode == "paper" and self.variant not in NETWORK_VARIANTS:
-            raise DropAutError(
-                f"variant={self.variant!r} has no AD network, which mode='paper' needs. "
-                f"Use mode='steered', or one of {', '.join(NETWORK_VARIANTS)}."
-            )
-        # Plain tuples and floats keep the settings hashable, and equal after a trip through JSON.
-        if self.constraint is not None:
-            object.__setattr__(self, "constraint", _checked_range(self.constraint))
-        if self.sites is not None:
-            object.__setattr__(self, "sites", checked_patterns(self.sites))
-        if self.rate is not None:
-            object.__setattr__(self, "rate", self._checked_rate(self.rate))
-
-    def _checked_rate(self, rate: Any) -> float:
-        if not isinstance(rate, Real) or not 0 <= float(rate) < 1:
-            raise DropAutError(f"rate={rate!r}: a drop rate is a number from 0 up to, but not including, 1.")
-        if self.constraint and not self.constraint[0] <= float(rate) <= self.constraint[1]:
-            raise DropAutError(f"rate={rate} lies outside constraint={self.constraint}. Change one of them.")
-        if self.mode == "paper":
-            warnings.warn("rate has no effect in mode='paper', where the AD network alone sets it.", stacklevel=4)
-        return float(rate)
-
-    @property
-    def rate_range(self) -> tuple[float, float]:
-        """`constraint`, or its default for these settings."""
-        if self.constraint is not None:
-            return self.constraint
-        if self.mode == "paper" or self.variant == "fixed":
-            return (0.0, 1.0)
-        low, high = STEERED_RANGE
-        return (min(low, self.rate), max(high, self.rate)) if self.rate else (low, high)
-
-
-def check_choice(name: str, value: object, choices: Sequence[str]) -> None:
-    if value not in choices:
-        raise DropAutError(f"{name}={value!r} is unknown. Choose from {', '.join(choices)}.")
-
-
-def checked_patterns(sites: str | Sequence[str]) -> tuple[str, ...]:
-    patterns = (sites,) if isinstance(sites, str) else tuple(sites)
-    if not patterns or not all(isinstance(pattern, str) for pattern in patterns):
-        raise DropAutError(f"sites={sites!r}: give names or globs such as ['head', 'blocks.*.mlp'], or None.")
-    return patterns
-
-
-def _checked_range(constraint: Any) -> tuple[float, float]:
-    try:
-        low, high = (float(bound) for bound in constraint)
-    except (TypeError, ValueError):
-        low = high = math.nan
-    if not (0 <= low <= 1 and 0 <= high <= 1):
-        raise DropAutError(f"constraint={constraint!r}: give two drop rates from 0 to 1, such as (0.0, 0.2).")
-    if low > high:
-        raise DropAutError(f"constraint={(low, high)}: the lower bound exceeds the upper. Did you mean {(high, low)}?")
-    if low == 1:
-        raise DropAutError(f"constraint={(low, high)} would drop every unit. Use a lower bound under 1.")
-    return low, high
+__all__ = [
+    "DEFAULT_RATE",
+    "MODES",
+    "NETWORK_VARIANTS",
+    "SCALINGS",
+    "STEERED_RANGE",
+    "VARIANTS",
+    "DropAutConfig",
+    "check_choice",
+]

@@ -20,14 +20,14 @@ import torch
 from torchvision import transforms
 from transformers import DataCollatorWithPadding, DefaultDataCollator, Trainer, TrainingArguments, set_seed
 
-from hf_dropaut.data.splits import Splits, load_splits
+from hf_dropaut.data.splits import Splits
 from hf_dropaut.training.arguments import parse_settings
-from hf_dropaut.training.build import auto_class, build_config, build_model, build_processor, prepare_data
 from hf_dropaut.training.checkpoints import Checkpoints
+from hf_dropaut.training.fit import fit, start_accelerator
 from hf_dropaut.training.loop import TrainingLoop
 from hf_dropaut.training.metrics import score
-from hf_dropaut.training.run import start_accelerator
 from hf_dropaut.training.settings import TrainSettings
+from hf_dropaut.training.setup import Setup, prepare_data, set_up
 
 
 class TimedLoop(TrainingLoop):
@@ -59,10 +59,11 @@ def stock_data(splits: Splits, processor: Any, flip: bool) -> tuple[Any, Any]:
     return rows.with_transform(prepare), DefaultDataCollator()
 
 
-def train_stock(settings: TrainSettings, config: Any, splits: Splits, processor: Any, folder: Path) -> Any:
+def train_stock(settings: TrainSettings, setup: Setup, folder: Path) -> Any:
     """With `nn.Dropout(0.1)` at the sites that patching uses, since ours drop there too."""
-    config.update({"num_labels": len(splits.classes), "hidden_dropout_prob": 0.1})
-    auto, name = auto_class(splits.train.columns.is_image), settings.model_name_or_path
+    config, splits, processor = copy.deepcopy(setup.config), setup.splits, setup.data.processor
+    config.hidden_dropout_prob = 0.1
+    auto, name = setup.data.task.head(config, splits.train.columns.is_image).auto_class, settings.model_name_or_path
     model = (
         auto.from_pretrained(name, config=config, ignore_mismatched_sizes=True) if name else auto.from_config(config)
     )
@@ -81,27 +82,24 @@ def train_stock(settings: TrainSettings, config: Any, splits: Splits, processor:
 
 
 def one_round(settings: TrainSettings, folder: Path) -> dict[str, float]:
-    config, splits = build_config(settings), load_splits(settings, settings.seed)
-    processor = build_processor(settings, config, splits)
+    setup = set_up(settings)
+    splits, test = setup.splits, setup.data.test
     set_seed(settings.seed)
     start = time.perf_counter()
-    stock = train_stock(settings, copy.deepcopy(config), splits, processor, folder / "stock")
+    stock = train_stock(settings, setup, folder / "stock")
     middle = time.perf_counter()
-    accelerator = start_accelerator(settings, folder)
-    unscored = prepare_data(settings, replace(splits, test=splits.test.subset(np.arange(1))), processor)
-    model = build_model(settings, config, unscored)
-    checkpoints = Checkpoints(accelerator, folder, {}, settings.save_total_limit, (model.config, processor))
-    loop = TimedLoop(accelerator, model, unscored, settings, checkpoints)
-    loop_seconds = loop.run().seconds
-    end = time.perf_counter()
-    test, examples = prepare_data(settings, splits, processor).test, settings.num_train_epochs * len(splits.train)
+    accelerator = start_accelerator(folder, settings.mixed_precision)
+    unscored = prepare_data(settings, replace(splits, test=splits.test.subset(np.arange(1))), setup.data.processor)
+    checkpoints = Checkpoints(accelerator, folder, {}, settings.save_total_limit)
+    loop: Any = fit(accelerator, replace(setup, data=unscored), settings, checkpoints, loop_class=TimedLoop)[0]
+    end, examples = time.perf_counter(), settings.num_train_epochs * len(splits.train)
     return {
         "Stock, examples a second": examples / (middle - start),
         "Ours, examples a second": examples / (end - middle),
         "Ratio": (middle - start) / (end - middle),
-        "Steering, % added": 100 * loop.steering_seconds / (loop_seconds - loop.steering_seconds),
+        "Steering, % added": 100 * loop.steering_seconds / (loop.progress.seconds - loop.steering_seconds),
         "Stock, test accuracy": 100 * score(stock, test, settings.eval_batch_size)["accuracy"],
-        "Ours, test accuracy": 100 * score(model, test, settings.eval_batch_size)["accuracy"],
+        "Ours, test accuracy": 100 * score(loop.model, test, settings.eval_batch_size)["accuracy"],
     }
 
 

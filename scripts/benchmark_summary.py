@@ -4,10 +4,10 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from statistics import fmean
 
-from hf_dropaut.comparison.methods import GRID, GRID_METHODS
+from hf_dropaut.comparison.methods import GRID, GRID_METHODS, runs_for
 from hf_dropaut.comparison.report import points
-from hf_dropaut.comparison.runs import read_runs
 from hf_dropaut.comparison.summary import Difference, Row, summarise
+from hf_dropaut.comparison.table import read_runs
 from hf_dropaut.reporting.plots import figure_axes
 
 ROOT = Path(__file__).parent.parent
@@ -20,12 +20,13 @@ Results = Mapping[str, Mapping[str, Row]]  # by task and method
 
 def is_run(task: str, *methods: str) -> bool:
     """Whether the methods have been run on every seed."""
-    return all(read_runs(ROOT / "benchmarks" / task, methods, SEEDS).values())
+    runs = read_runs(ROOT / "benchmarks" / task)
+    return all((name, seed) in runs for name in runs_for(methods) for seed in SEEDS)
 
 
 def rows_of(task: str) -> dict[str, Row]:
     methods = [method for method in METHODS if is_run(task, method)]
-    runs = read_runs(ROOT / "benchmarks" / task, methods, SEEDS)
+    runs = read_runs(ROOT / "benchmarks" / task)
     return {row.method: row for row in summarise(runs, methods, SEEDS, GRID)}
 
 

@@ -10,9 +10,10 @@ from transformers import AutoModelForSequenceClassification
 import hf_dropaut as hd
 from helpers import IMAGE_FLAGS, ROOT, assert_same_tensors, results_of, two_processes, weights_of
 from hf_dropaut.data.splits import load_splits
+from hf_dropaut.tasks import load_trained
 from hf_dropaut.training.arguments import parse_settings
-from hf_dropaut.training.build import load_classifier, prepare_data
 from hf_dropaut.training.metrics import score
+from hf_dropaut.training.setup import prepare_data
 
 FLAGS = (
     *IMAGE_FLAGS,
@@ -53,7 +54,7 @@ def test_one_rank_fits_and_writes(ranks):
 
 def test_metrics_equal_one_process_on_a_test_set_of_odd_size(folder):
     settings = parse_settings(list(map(str, FLAGS)))
-    model, processor = load_classifier(str(folder / "run"))
+    _, model, processor = load_trained(str(folder / "run"))
     test = prepare_data(settings, load_splits(settings, settings.seed), processor).test
     assert len(test.labels) == 101
     results = results_of(folder / "run")
@@ -70,7 +71,7 @@ def test_two_processes_resume_to_the_same_weights(folder, tmp_path):
 def test_patching_after_ddp_is_refused(ranks):
     wrapper, inner = ranks[0]["refusals"]
     assert "already wrapped" in wrapper
-    assert "already holds this model" in inner
+    assert "differ between processes" in inner
 
 
 def test_a_fully_sharded_step_and_save(folder, ranks):

@@ -8,7 +8,7 @@ from transformers import AutoModelForSequenceClassification, BertConfig, BertMod
 
 import hf_dropaut as hd
 from helpers import ROOT, TINY_BERT
-from hf_dropaut.comparison.command import CompareSettings
+from hf_dropaut.commands.compare import CompareSettings
 from hf_dropaut.training.arguments import Parser, recipe_names
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

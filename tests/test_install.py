@@ -21,7 +21,7 @@ def source(tmp_path):
     """A copy, since building leaves files behind."""
     copy = tmp_path / "source"
     shutil.copytree(ROOT / "hf_dropaut", copy / "hf_dropaut", ignore=shutil.ignore_patterns("__pycache__"))
-    for name in ("setup.cfg", "pyproject.toml", "README.md", "LICENSE"):
+    for name in ("setup.cfg", "pyproject.toml", "README.md", "LICENSE", "hf_dropaut_cli.py"):
         shutil.copy(ROOT / name, copy)
     return copy
 
@@ -54,7 +54,7 @@ def test_help_loads_no_heavy_library():
     done = python("-X", "importtime", COMMAND, "--help")
     loaded = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "compare" in done.stdout
-    assert "hf_dropaut.cli" in loaded
+    assert "hf_dropaut_cli" in loaded
     assert not loaded & {"torch", "transformers", "numpy"}
 
 

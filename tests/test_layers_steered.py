@@ -1,5 +1,6 @@
 import itertools
 import warnings
+from functools import partial
 
 import pytest
 import torch
@@ -8,7 +9,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import hf_dropaut as hd
-from hf_dropaut.layers import build_layer, fast, reference
+from hf_dropaut.layers import LevelDropout, build_layer, fast, reference
 from zoo import jitter
 
 NETWORKS = ["dropaut", "units", "bottleneck"]
@@ -51,7 +52,7 @@ def test_fast_path_agrees_with_the_reference(variant, shape, width, rate, transp
     results = []
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(fast, "BLOCK_PER_THREAD", 64)  # several blocks, the last one short
-        for path in (layer, layer._reference_drop):
+        for path in (layer, layer._reference_drop if layer.has_network else partial(LevelDropout.forward, layer)):
             torch.manual_seed(seed)
             y = path(x)
             results.append([y, *torch.autograd.grad(y, [x, *layer.parameters()], upstream)])

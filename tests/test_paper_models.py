@@ -11,7 +11,6 @@ import hf_dropaut as hd
 from helpers import assert_same_tensors, cli, error_of, python, train, weights_of
 from hf_dropaut.training import loop
 from hf_dropaut.training.arguments import read_recipe, recipe_names
-from hf_dropaut.training.retraining import RetrainingLoop
 from zoo import as_if_trained, batch_of, build, logits, parameter_count
 
 COUNTS = [
@@ -81,16 +80,18 @@ def scripted_validation(monkeypatch):
 
 
 def test_choose_then_retrain(tmp_path, monkeypatch, scripted_validation, capsys):
-    flags, steps, original = (*RETRAIN, "--early_stopping_patience", 2), [], RetrainingLoop._step
+    flags, steps, original = (*RETRAIN, "--early_stopping_patience", 2), [], loop.TrainingLoop._step
 
     def step(self, batches):
+        if self.validates:
+            return original(self, batches)
         if self.progress.step == 20 and len(steps) > 24:  # in the second run only, and only once
             steps.clear()
             raise KeyboardInterrupt
         steps.append(len(batches[0]["labels"]))
         original(self, batches)
 
-    monkeypatch.setattr(RetrainingLoop, "_step", step)
+    monkeypatch.setattr(loop.TrainingLoop, "_step", step)
     results = train(tmp_path / "a", *flags)
     examples = results["run"]["examples"]
     assert (results["run"]["best_epoch"], results["run"]["epochs"], results["validation_log_loss"]) == (2, 4, 0.5)

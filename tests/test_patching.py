@@ -149,14 +149,18 @@ def test_a_new_classifier_keeps_the_heads_site():
     assert named_layers(model)["head"].bias.grad.any()
 
 
-def test_patching_after_the_optimizer_warns():
-    model = build("bert")
-    optimizer = torch.optim.AdamW(model.parameters())
-    with pytest.warns(UserWarning, match="Build the optimizer after"):
-        hd.patch_model(model)
-    with warnings.catch_warnings(action="error"):
-        hd.patch_model(build("bert"))
-    assert optimizer.param_groups
+@pytest.mark.parametrize("too_early", [True, False])
+def test_an_optimizer_that_came_first_is_noticed_in_training(too_early, recwarn):
+    model = build("bert").train()
+    early = list(model.parameters())
+    hd.patch_model(model, variant="dropaut")
+    optimizer, steering = torch.optim.AdamW(early if too_early else model.parameters()), hd.RateSteering(model)
+    for _ in range(5):
+        optimizer.zero_grad()
+        loss_of(model, batch_of("bert")).backward()
+        optimizer.step()
+        steering.update(1.0, 1.0)
+    assert sum("Build the optimizer after" in str(warning.message) for warning in recwarn) == too_early
 
 
 @pytest.mark.parametrize("wrap", [nn.DataParallel, lambda model: torch.compile(model, backend="eager")])

@@ -22,10 +22,10 @@ from helpers import (
 )
 from hf_dropaut.data.settings import DataSettings
 from hf_dropaut.data.splits import load_splits
-from hf_dropaut.training import loop, run
+from hf_dropaut.tasks.classification import ClassificationMetrics
+from hf_dropaut.training import fit, loop
 from hf_dropaut.training.arguments import parse_settings, recipe_names
 from hf_dropaut.training.loop import build_optimizer
-from hf_dropaut.training.metrics import Classification
 from hf_dropaut.training.settings import TrainSettings
 from zoo import build
 
@@ -135,7 +135,7 @@ def test_biases_and_norms_are_not_decayed():
 
 
 def test_metrics_against_a_worked_example():
-    scores = Classification(keep_in_memory=True).compute(
+    scores = ClassificationMetrics(keep_in_memory=True).compute(
         predictions=[0, 0, 0, 1], references=[0, 0, 1, 1], confidences=[0.9, 0.9, 0.9, 0.5], losses=[1.0, 2.0, 3.0, 2.0]
     )
     calibration = 0.75 * (0.9 - 2 / 3) + 0.25 * 0.5
@@ -193,7 +193,7 @@ def test_yaml_traps_in_a_recipe(tmp_path):
 )
 def test_mistakes_fail_in_one_line_before_a_model_loads(tmp_path, monkeypatch, capsys, reviews, flags, message):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(run, "build_model", lambda *_: pytest.fail("a model was loaded"))
+    monkeypatch.setattr(fit, "build_model", lambda *_: pytest.fail("a model was loaded"))
     (tmp_path / "typo.yaml").write_text("epochs: 3")
     (tmp_path / "broken.yaml").write_text("a: [")
     assert message in error_of(capsys, "train", *TEXT_FLAGS, "--train_file", reviews, "--output_dir", "run", *flags)

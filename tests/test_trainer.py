@@ -131,8 +131,7 @@ def test_mistakes_are_caught_before_the_first_step(tmp_path):
     with pytest.raises(hd.DropAutError, match="patch_model"):
         trainer_of(tmp_path, model=model).train()
     optimizer = torch.optim.AdamW(model.parameters())
-    with pytest.warns(UserWarning, match="optimizer"):
-        hd.patch_model(model)
+    hd.patch_model(model, variant="dropaut")
     with pytest.raises(hd.DropAutError, match="Build it after patch_model"):
         trainer_of(tmp_path, model=model, trainer_options={"optimizers": (optimizer, None)}).train()
     with pytest.raises(hd.DropAutError, match="one non-empty data set"):

@@ -1,50 +1,5 @@
-"""The flags of `hf-dropaut compare`, and the comparison from start to end."""
+"""An import path of version 0.1. See `commands.compare`."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from pathlib import Path
+from ..commands.compare import CompareSettings, compare
 
-from ..data.settings import flag
-from ..errors import DropAutError
-from ..reporting.folders import check_replaceable
-from ..training.arguments import Parser, settings_from
-from ..training.settings import TrainSettings, split_commas
-from .methods import GRID, GRID_METHODS, HELP
-
-METHODS = (GRID, "default", "default+scale")
-SEEDS = (1, 2, 3)
-_FOR_ONE_RUN = ("seed", "push_to_hub", "report_to", "save_steps", "resume_from_checkpoint")
-
-
-@dataclass
-class CompareSettings(TrainSettings):
-    """Compare kinds of dropout over several seeds. Run the same command again to resume, or to add methods or seeds."""
-
-    methods: list[str] | None = flag(None, f"Any of {HELP}. Default: {' '.join(METHODS)}.")
-    seeds: list[int] | None = flag(None, f"Default: {' '.join(map(str, SEEDS))}.")
-    baseline: str | None = flag(None, "The method that differences are taken from. Default: the first.")
-
-
-def compare(argv: Sequence[str]) -> Iterator[str]:
-    """Yields a line about each run, and then the table."""
-    flags = Parser(CompareSettings, "hf-dropaut compare").given(argv)
-    methods = split_commas(flags.pop("methods", None)) or list(METHODS)
-    seeds, baseline = list(dict.fromkeys(flags.pop("seeds", SEEDS))), flags.pop("baseline", methods[0])
-    for name in flags.keys() & _FOR_ONE_RUN:
-        raise DropAutError(f"--{name} is for train. compare takes --seeds, saves no models and resumes by itself.")
-    if not all(0 <= seed < 2**31 for seed in seeds):
-        raise DropAutError(f"--seeds: use whole numbers from 0 to {2**31 - 1}.")
-    methods = list(dict.fromkeys([*(GRID_METHODS if GRID in methods else ()), baseline, *methods]))
-    base = settings_from(flags)
-    if base.output_dir is None:
-        raise DropAutError("Say where the comparison should go with --output_dir.")
-    folder = Path(base.output_dir if "output_dir" in flags else f"{base.output_dir}-compare")
-    check_replaceable(folder, overwrite=True)
-
-    from .report import write_report
-    from .runs import read_runs, run_all
-    from .summary import summarise
-
-    yield from run_all(base, methods, seeds, folder)
-    rows = summarise(read_runs(folder, methods, seeds), methods, seeds, baseline)
-    yield f"\n{write_report(folder, rows, seeds, baseline)}\nSaved to {folder}"
+__all__ = ["CompareSettings", "compare"]

@@ -4,8 +4,8 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 
-from ..config import NETWORK_VARIANTS
 from ..errors import DropAutError
+from ..layers.config import NETWORK_VARIANTS
 from ..training.settings import TrainSettings
 
 GRID, CONCRETE, DEFAULT = "grid", "concrete", "default"

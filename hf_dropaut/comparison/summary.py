@@ -9,8 +9,8 @@ from typing import Any
 from scipy import stats
 
 from .methods import GRID, GRID_METHODS, parse
+from .table import Runs
 
-Runs = dict[tuple[str, int], dict[str, Any]]  # by training method and seed
 CONFIDENCE = 0.95
 
 

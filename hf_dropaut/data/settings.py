@@ -3,8 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..config import check_choice
-from ..errors import DropAutError
+from ..errors import DropAutError, check_choice
 
 AUGMENTATIONS = ("flip", "shift", "crop", "rotate", "zoom", "erase")
 

@@ -125,3 +125,12 @@ def carve(split: Split, size: int, rng: np.random.Generator) -> tuple[Split, Spl
         )
     order = stratified_order(split.labels, rng)
     return split.subset(np.sort(order[:-size])), split.subset(np.sort(order[-size:]))
+
+
+def with_validation_in_train(splits: Splits) -> Splits:
+    train, validation = splits.train, splits.validation
+    if validation.table is not train.table:
+        raise DropAutError("--retrain_on_all needs a validation split that is carved from train. Give none.")
+    indices, labels = np.r_[train.indices, validation.indices], np.r_[train.labels, validation.labels]
+    order = indices.argsort()
+    return replace(splits, train=replace(train, indices=indices[order], labels=labels[order]))

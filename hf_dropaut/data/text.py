@@ -7,7 +7,6 @@ import numpy as np
 import torch
 from datasets.fingerprint import Hasher
 from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers, trainers
-from torch.nn.utils.rnn import pad_sequence
 from transformers import BertTokenizer, PreTrainedTokenizerFast
 
 from ..errors import DropAutError
@@ -101,15 +100,9 @@ class TextExamples:
         self.labels = split.labels
         self.lengths: np.ndarray | None = encoded.data["length"].to_numpy()
         self.rows = encoded.remove_columns("length").with_format("arrow")
-        self.padding = {"input_ids": tokenizer.pad_token_id, "token_type_ids": tokenizer.pad_token_type_id}
-        self.padding_side = tokenizer.padding_side
+        self.tokenizer = tokenizer
 
     def batch(self, indices: Sequence[int], augmentation_seed: int | None = None) -> Batch:
-        rows = self.rows[indices].to_pydict()
-        rows["attention_mask"] = [[1] * len(ids) for ids in rows["input_ids"]]
-        batch = {name: self._padded(values, self.padding.get(name, 0)) for name, values in rows.items()}
-        return batch | {"labels": torch.from_numpy(self.labels[indices])}
-
-    def _padded(self, sequences: list[list[int]], value: int) -> torch.Tensor:
-        tensors = [torch.from_numpy(np.array(sequence, dtype=np.int64)) for sequence in sequences]
-        return pad_sequence(tensors, batch_first=True, padding_value=value, padding_side=self.padding_side)
+        padded = self.tokenizer.pad(self.rows[indices].to_pydict(), return_attention_mask=True)
+        arrays = {**padded, "labels": self.labels[indices]}
+        return {name: torch.from_numpy(np.array(values, dtype=np.int64)) for name, values in arrays.items()}

@@ -5,15 +5,16 @@ from collections import Counter
 from typing import Any, TypeVar
 
 import torch
+from accelerate.utils import extract_model_from_parallel
 from torch import Tensor, nn
 
 from ..batches import unwrap
 from ..errors import DropAutError
+from ..integrations.transformers.classes import become_stock
 from ..layers import AutoDropout, named_layers
-from ..patching.classes import become_stock
-from ..patching.holders import owner_of
-from ..patching.install import uninstall
-from ..patching.resolve import lookup, output_axis
+from ..sites.attach import uninstall
+from ..sites.resolve import lookup, output_axis
+from .scale_sites import owner_of
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -32,21 +33,21 @@ def export_plain(model: Model) -> Model:
     if hasattr(model, "merge_and_unload"):
         raise DropAutError("This model has PEFT adapters. Call export_plain(model.merge_and_unload()).")
     for name, layer in named_layers(model).items():
-        if layer.gates_inference:
+        if layer.adapts_at_inference:
             raise CannotFoldError(
                 f"Site {name!r} has scaling='test': its input-dependent gate cannot be folded into fixed weights.",
                 "train with scaling='train'",
             )
-    plain: Any = copy.deepcopy(unwrap(model))
-    # Accelerate's mixed-precision wrapper around `forward` would go on calling the patched class.
-    if vars(plain).pop("_original_forward", None):
-        del plain.forward
+    plain = extract_model_from_parallel(copy.deepcopy(unwrap(model)), keep_fp32_wrapper=False)
     uses = Counter(id(parameter) for _, parameter in plain.named_parameters(remove_duplicate=False))
     for name, layer in named_layers(plain).items():
         if layer.scaled:
             for tensor, factor in _products(plain, name, layer, uses):
                 tensor.copy_(tensor * factor.to(tensor.device))
     uninstall(plain)
+    for path, layer in list(plain.named_modules(remove_duplicate=False)):
+        if isinstance(layer, AutoDropout):  # it was placed by hand
+            plain.set_submodule(path, nn.Dropout(layer.rate).train(layer.training))
     become_stock(plain)
     return plain
 

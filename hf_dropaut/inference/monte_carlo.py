@@ -8,9 +8,11 @@ from torch import Tensor, nn
 from torch.special import entr
 
 from ..batches import class_scores, eval_mode, logits_of, run, to_device, unwrap
-from ..config import check_choice
-from ..errors import DropAutError
+from ..errors import DropAutError, check_choice
 from ..layers import named_layers
+from ..sites.site import SCALE_ONLY
+
+_STOCK_DROPOUT = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.AlphaDropout, nn.FeatureAlphaDropout)
 
 
 @dataclass(frozen=True)
@@ -52,9 +54,9 @@ def mc_predict(model: nn.Module, batch: Any, *, samples: int = 32, mean: str = "
 
 def _sampled_modules(model: nn.Module) -> list[nn.Module]:
     layers = list(named_layers(model).values())
-    if not all(layer.holds_scale_only for layer in layers):
+    if not all(layer.site and layer.site.role == SCALE_ONLY for layer in layers):
         return list(layers)
-    stock = [module for module in model.modules() if isinstance(module, nn.modules.dropout._DropoutNd)]
+    stock = [module for module in model.modules() if isinstance(module, _STOCK_DROPOUT)]
     if not layers and not stock:
         raise DropAutError(f"{type(model).__name__} has no dropout to sample. Patch it and train it first.")
     return [*layers, *stock]

@@ -11,13 +11,13 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
 from ..batches import class_scores, eval_mode, labelled_rows, logits_of, run, unwrap
-from ..config import check_choice, checked_patterns
-from ..errors import DropAutError
+from ..errors import DropAutError, check_choice
+from ..integrations.transformers.models import refresh_guards
 from ..layers import AutoDropout, named_layers
-from ..patching.holders import owner_of, scale_layers
-from ..patching.models import refresh_guards
+from ..layers.config import checked_patterns
 from .objectives import CachedObjective, Head, ModelObjective, Objective
 from .projection import project
+from .scale_sites import owner_of, scale_layers
 
 LEARNING_RATES = {"projected": 1e-2, "paper": 1e-3}
 PENALTY = 10_000.0

@@ -32,8 +32,8 @@ def _blocks(*matrices: Tensor) -> Iterator[tuple[Tensor, ...]]:
     return iter([matrices]) if rows >= tokens else zip(*(matrix.split(rows) for matrix in matrices), strict=True)
 
 
-class TokenDropout(torch.autograd.Function):
-    """Dropout with one logit per token: `level + reference.token_offset(linear(x, weight, bias))`, or just `level`."""
+class RowRateDropout(torch.autograd.Function):
+    """Dropout with one logit per row: `level + reference.token_offset(linear(x, weight, bias))`, or just `level`."""
 
     @staticmethod
     def forward(
@@ -83,7 +83,7 @@ def _unit_gain(x: Tensor, squashed: Tensor, level_odds: Tensor, bounds: Bounds) 
     return odds.add_(1), share, moved
 
 
-class UnitDropout(torch.autograd.Function):
+class UnitRateDropout(torch.autograd.Function):
     """Dropout with one logit per unit: `level + reference.unit_offset(x, linear(features, weight, bias))`."""
 
     @staticmethod

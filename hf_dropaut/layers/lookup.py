@@ -6,21 +6,28 @@ from typing import Any
 from torch import nn
 
 from ..errors import DropAutError
-from .base import AutoDropout
+from .element import AutoDropout
+from .level import LevelDropout
 
 
-def named_layers(model: nn.Module, *, required: bool = False) -> dict[str, AutoDropout]:
-    """The layers in use, by site name.
+def all_layers(model: nn.Module, *, required: bool = False) -> dict[str, LevelDropout]:
+    """The layers in use, of every kind, by site name.
 
     A layer goes by its module path if it was placed by hand, or if two patched models in one share its name.
     """
     idle = {id(layer) for module in model.modules() for copy in _idle_copies(module) for layer in copy.modules()}
-    found = [(path, m) for path, m in model.named_modules() if isinstance(m, AutoDropout) and id(m) not in idle]
+    found = [(path, m) for path, m in model.named_modules() if isinstance(m, LevelDropout) and id(m) not in idle]
     if required and not found:
         raise DropAutError(f"{type(model).__name__} has no automatic dropout. Call hf_dropaut.patch_model on it first.")
     names = Counter(layer.site.name for _, layer in found if layer.site)
     found.sort(key=lambda item: item[1].site.order if item[1].site else 0)
     return {layer.site.name if layer.site and names[layer.site.name] == 1 else path: layer for path, layer in found}
+
+
+def named_layers(model: nn.Module, *, required: bool = False) -> dict[str, AutoDropout]:
+    """The element layers among them: those with a width, which can hold a scale vector and an AD network."""
+    layers = all_layers(model, required=required)
+    return {name: layer for name, layer in layers.items() if isinstance(layer, AutoDropout)}
 
 
 def _idle_copies(module: Any) -> list[nn.Module]:

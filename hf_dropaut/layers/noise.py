@@ -5,6 +5,7 @@ They are integers, so a mask is as accurate in bf16 as in fp32: rates are resolv
 """
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -14,7 +15,7 @@ LOWEST = -(STEPS // 2)
 MAX_RATE = 0.999  # the floor under the keep rate, which train scaling divides by
 
 
-def random_bits(shape: torch.Size, device: torch.device) -> Tensor:
+def random_bits(shape: Sequence[int], device: torch.device) -> Tensor:
     """Uniform int16 values. One 64-bit draw yields four of them, and drawing is most of dropout's cost on a CPU."""
     if torch.compiler.is_compiling():
         return torch.randint(LOWEST, -LOWEST, shape, device=device)
@@ -28,6 +29,6 @@ def threshold(rate: Tensor) -> Tensor:
     return rate * STEPS + (LOWEST - 0.5)
 
 
-def sample_kept(shape: torch.Size, rate: Tensor) -> Tensor:
+def sample_kept(shape: Sequence[int], rate: Tensor) -> Tensor:
     """A boolean mask that is False with probability `rate`."""
     return random_bits(shape, rate.device) >= threshold(rate.detach())

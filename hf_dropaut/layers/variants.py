@@ -4,13 +4,16 @@ Their weights are bare parameters, so that tools which look for `nn.Linear` (wei
 LoRA's "all-linear") leave them alone.
 """
 
+import math
+from collections.abc import Collection
+
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
-from ..config import DropAutConfig
-from . import fast, reference
-from .base import AutoDropout
+from . import fast, paper, reference
+from .config import DropAutConfig
+from .element import AutoDropout
 
 
 class _NetworkDropout(AutoDropout):
@@ -39,7 +42,29 @@ class _NetworkDropout(AutoDropout):
             self.register_parameter(name, nn.Parameter(torch.empty(shape)))
         self.reset_parameters()
 
+    @torch.no_grad()
+    def reset_parameters(self, names: Collection[str] | None = None) -> None:
+        super().reset_parameters(names)
+        for name, parameter in self.named_parameters():
+            # With test scaling the paper gives its AD network no gradient. DDP would wait for one.
+            parameter.requires_grad_(not (self.paper and self.test_scaling))
+            if names is not None and name not in names:
+                continue
+            if name == "hidden_weight" or (name == "weight" and self.paper):
+                bound = math.sqrt(6 / sum(parameter.shape))  # Glorot
+                parameter.uniform_(-bound, bound)
+            elif name == "hidden_bias" and not self.paper and len(parameter) < 4:
+                parameter.fill_(1)  # so few ReLUs could all start dead, and would never learn
+            else:
+                parameter.zero_()
+
     def _shapes(self) -> dict[str, tuple[int, ...]]:
+        raise NotImplementedError
+
+    def _logit(self, x: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def _fast_drop(self, x: Tensor) -> Tensor:
         raise NotImplementedError
 
     def _features(self, x: Tensor) -> Tensor:
@@ -50,8 +75,36 @@ class _NetworkDropout(AutoDropout):
         features = self._features(x)
         return linear(features, self.weight.to(features.dtype), self.bias.to(features.dtype))
 
-    def _paper_rate(self, x: Tensor) -> Tensor:
-        return reference.widen(self._scores(x)).sigmoid()  # eq. 7, 11 and 15
+    def _rate(self, x: Tensor) -> Tensor:
+        if self.paper:
+            return paper.rate(self._scores(x), self.bounds, shared=self.variant == "dropaut")
+        return reference.rate_of(self._logit(x), self.bounds)
+
+    def _level_keep(self) -> Tensor:
+        return 1 - reference.rate_of(self.level, self.bounds)
+
+    def _infer(self, x: Tensor) -> Tensor:
+        if not self.test_scaling:
+            return x
+        features = self._features_last(x)
+        keep = 1 - self._rate(features)  # eq. 10
+        return self._laid_out_as(x, (features * (keep if self.paper else keep / self._level_keep())).to(x.dtype))
+
+    def _drop(self, x: Tensor) -> Tensor:
+        features = self._features_last(x)
+        if self.paper:
+            y = paper.drop(features, self._rate(features), rescaled=not self.test_scaling)
+        elif self.test_scaling or torch.compiler.is_compiling():
+            y = self._reference_drop(features)
+        else:
+            y = self._fast_drop(features.reshape(-1, self.width)).view(features.shape)
+        return self._laid_out_as(x, y)
+
+    def _reference_drop(self, x: Tensor) -> Tensor:
+        return reference.drop(x, self._logit(x), self.bounds, self._level_keep() if self.test_scaling else None)
+
+    def _laid_out_as(self, x: Tensor, y: Tensor) -> Tensor:
+        return y if self.dim in (-1, x.ndim - 1) else torch.empty_like(x).copy_(y.movedim(-1, self.dim))
 
 
 class DropAut(_NetworkDropout):
@@ -69,10 +122,7 @@ class DropAut(_NetworkDropout):
         return self.level + reference.token_offset(self._scores(x.detach()))  # (..., 1)
 
     def _fast_drop(self, x: Tensor) -> Tensor:
-        return fast.TokenDropout.apply(x, self.weight.to(x.dtype), self.bias.to(x.dtype), self.level, self.bounds)
-
-    def _paper_rate(self, x: Tensor) -> Tensor:
-        return super()._paper_rate(x).mean()
+        return fast.RowRateDropout.apply(x, self.weight.to(x.dtype), self.bias.to(x.dtype), self.level, self.bounds)
 
 
 class _PerUnitDropout(_NetworkDropout):
@@ -84,7 +134,7 @@ class _PerUnitDropout(_NetworkDropout):
         if torch.is_autocast_enabled(x.device.type):
             features = features.to(torch.get_autocast_dtype(x.device.type))
         weight, bias = self.weight.to(features.dtype), self.bias.to(features.dtype)
-        return fast.UnitDropout.apply(x, features, weight, bias, self.level, self.bounds)
+        return fast.UnitRateDropout.apply(x, features, weight, bias, self.level, self.bounds)
 
 
 class UnitsDropAut(_PerUnitDropout):

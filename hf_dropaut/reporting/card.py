@@ -8,10 +8,11 @@ from typing import Any
 
 from huggingface_hub import EvalResult, ModelCard, ModelCardData
 
+from ..integrations.transformers.configs import PatchedConfig, read_record
 from ..layers import named_layers
 from ..models.base import PaperModel
-from ..patching.configs import PatchedConfig, read_record
 from ..steering import drop_rates
+from ..tasks import Task
 
 TEMPLATE = Path(__file__).parent / "card_template.md"
 _METHODS = {"uniform": "Uniform scaling", "monte_carlo": "Monte Carlo", "non_uniform": "Learned scale vectors"}
@@ -30,6 +31,7 @@ def fenced(code: str, language: str) -> str:
 
 
 def build_card(
+    task: Task,
     model: Any,
     processor: Any,
     results: Mapping[str, Any],
@@ -38,10 +40,10 @@ def build_card(
     is_plain: bool,
     repo: str | None,
 ) -> ModelCard:
-    """The card of a classifier. `results` are those of results.json, and may be empty."""
+    """The card of a model. `results` are those of results.json, and may be empty."""
     run, config = results.get("run", {}), model.config
     is_image = model.main_input_name == "pixel_values"
-    task = "image-classification" if is_image else "text-classification"
+    pipeline = task.head(config, is_image).pipeline
     needs_package = isinstance(model, PaperModel) or (isinstance(config, PatchedConfig) and not is_plain)
     base = (run.get("base_model") or config.model_type).rpartition("/")[2]
     name = (
@@ -49,25 +51,25 @@ def build_card(
         if repo
         else "-".join(filter(None, [base, run.get("dataset", "").rpartition("/")[2], "dropaut"]))
     )
-    metrics = [("accuracy", "Accuracy", "test_accuracy"), ("f1", "Macro-F1", "test_f1")] if run else []
+    listed = list(task.metrics.items())[:2] if run else []
     data = ModelCardData(
         model_name=name,
         library_name="transformers",
-        pipeline_tag=task,
+        pipeline_tag=pipeline,
         base_model=run.get("base_model"),
         datasets=[run["dataset_id"]] if run.get("dataset_id") else None,
         tags=["hf_dropaut", "dropout"],
         eval_results=[
             EvalResult(
-                task_type=task,
+                task_type=pipeline,
                 dataset_type=run["dataset_id"] or "custom",
                 dataset_name=run["dataset"],
                 dataset_split="test",
-                metric_type=kind,
-                metric_name=title,
-                metric_value=round(results[key], 4),
+                metric_type=key,
+                metric_name=metric.title,
+                metric_value=round(results[f"test_{key}"], 4),
             )
-            for kind, title, key in metrics
+            for key, metric in listed
         ]
         or None,
     )
@@ -77,10 +79,11 @@ def build_card(
         literal=literal,
         fenced=fenced,
         title=name,
+        task=task,
         architecture=config.model_type,
-        classes=list(config.id2label.values()),
+        classes=list(config.id2label.values()) if task.has_classes else [],
         settings=read_record(config).settings,
-        usage=_usage(task, repo or "path/to/model", needs_package, run.get("pairs", False)),
+        usage=_usage(pipeline, repo or "path/to/model", needs_package, task.usage(is_image, run.get("pairs", False))),
         needs_package=needs_package,
         is_plain=is_plain,
         max_length=None if is_image or processor.model_max_length > 1e6 else processor.model_max_length,
@@ -94,17 +97,13 @@ def build_card(
     )
 
 
-def _usage(task: str, source: str, needs_package: bool, pairs: bool) -> str:
-    text = '{"text": "The first text.", "text_pair": "The second."}' if pairs else '"The text to classify."'
-    call = (
-        'Image.new("RGB", (224, 224))))  # or a file name' if task.startswith("image") else f"{text}, truncation=True))"
-    )
+def _usage(task: str, source: str, needs_package: bool, arguments: str) -> str:
     lines = [
         *["import hf_dropaut  # lets Transformers load this model"] * needs_package,
         *["from PIL import Image"] * task.startswith("image"),
         "from transformers import pipeline",
         "",
-        f'classify = pipeline("{task}", model={json.dumps(source)})',
-        f"print(classify({call}",
+        f'predict = pipeline("{task}", model={json.dumps(source)})',
+        f"print(predict({arguments}))",
     ]
     return "\n".join(lines)

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import DropAutError
+from ..tasks import Task
 from .card import build_card
 from .plots import PLOTS
 
@@ -43,13 +44,20 @@ def staged(folder: Path) -> Iterator[Path]:
 
 
 def write_model_folder(
-    folder: Path, model: Any, processor: Any, results: Mapping[str, Any], *, plain: Any = None, repo: str | None = None
+    folder: Path,
+    task: Task,
+    model: Any,
+    processor: Any,
+    results: Mapping[str, Any],
+    *,
+    plain: Any = None,
+    repo: str | None = None,
 ) -> None:
     """Save `model`, or its export `plain`, with a card that shows whichever plots the folder holds."""
     (model if plain is None else plain).save_pretrained(folder)
     processor.save_pretrained(folder)
     plots = {name: caption for name, caption in PLOTS.items() if (folder / name).is_file()}
-    build_card(model, processor, results, plots, is_plain=plain is not None, repo=repo).save(folder / "README.md")
+    build_card(task, model, processor, results, plots, is_plain=plain is not None, repo=repo).save(folder / "README.md")
     if results:
         (folder / RESULTS_FILE).write_text(json.dumps(results, indent=2) + "\n", encoding="utf-8")
 

@@ -5,13 +5,14 @@ import difflib
 import json
 import shlex
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, fields, replace
+from dataclasses import asdict, fields
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 import yaml
 from transformers import HfArgumentParser
 
+from ..cli import OneLineParser
 from ..errors import DropAutError
 from .settings import TrainSettings
 
@@ -43,21 +44,17 @@ HOUSEKEEPING = (
 PATHS = ("dataset_name", "train_file", "validation_file", "test_file", "model_name_or_path")
 
 
-class Parser(HfArgumentParser):
-    """Reports a mistake in one line, without the usage text."""
-
+class Parser(OneLineParser, HfArgumentParser):
     def __init__(self, dataclass: type, prog: str) -> None:
-        super().__init__(dataclass, prog=prog, description=dataclass.__doc__, allow_abbrev=False)
-
-    def error(self, message: str) -> NoReturn:
-        raise DropAutError(f"{message}. See `{self.prog} --help`.")
+        HfArgumentParser.__init__(self, dataclass, prog=prog, description=dataclass.__doc__, allow_abbrev=False)
 
     def given(self, argv: Sequence[str]) -> dict[str, Any]:
         """The values that `argv` sets, and no defaults."""
-        unset = argparse.Namespace(**{action.dest: ... for action in self._actions})
+        names = [field.name for field in fields(self.dataclass_types[0])]
+        unset = argparse.Namespace(**dict.fromkeys(names, ...))
         parsed, unknown = self.parse_known_args(argv, unset)
         if unknown:
-            close = difflib.get_close_matches(unknown[0].partition("=")[0], list(self._option_string_actions), 1)
+            close = difflib.get_close_matches(unknown[0].partition("=")[0], [f"--{name}" for name in names], 1)
             self.error(f"{unknown[0]} is unknown" + (f" (did you mean {close[0]}?)" if close else ""))
         return {name: value for name, value in vars(parsed).items() if value is not ...}
 
@@ -125,9 +122,8 @@ def public_command(settings: TrainSettings) -> str:
     """A command that repeats the run, with local paths cut down to their last part."""
     shipped = settings.recipe if settings.recipe in recipe_names() else None
     recipe, values = read_recipe(shipped) if shipped else {}, resolved_recipe(settings)
-    changed = {
-        name: value for name, value in values.items() if value != getattr(replace(TrainSettings(), **recipe), name)
-    }
+    defaults = TrainSettings(**recipe)
+    changed = {name: value for name, value in values.items() if value != getattr(defaults, name)}
     changed |= {name: f"path/to/{Path(values[name]).name}" for name in PATHS if is_local(values[name])}
     changed |= {name: values[name] for name in recipe.keys() - overridden(recipe, changed).keys()}
     return shlex.join(["hf-dropaut", "train", *as_flags({"recipe": shipped, **changed, "output_dir": "runs/repeat"})])

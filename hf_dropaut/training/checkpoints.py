@@ -14,8 +14,9 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from ..errors import DropAutError
+from ..migrations import format_1
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 PARTIAL = ".partial"
 _PROGRESS, _BEST = "progress.json", "best.safetensors"
 _NAME = re.compile(r"checkpoint-(\d+)")
@@ -27,9 +28,8 @@ class Progress:
 
     step: int = 0
     seconds: float = 0.0
-    recent_losses: list[float] = field(default_factory=list)  # since the last steering update
+    steering: dict[str, Any] = field(default_factory=dict)  # the controller's state
     best: dict[str, float] | None = None  # the entry of `validation` whose weights are kept
-    losses: list[dict[str, float]] = field(default_factory=list)
     validation: list[dict[str, float]] = field(default_factory=list)
     rates: list[dict[str, Any]] = field(default_factory=list)
 
@@ -73,7 +73,7 @@ def read_progress(checkpoint: Path, identity: dict[str, Any]) -> Progress:
                 f"{checkpoint} was made with {name} = {then}, but this run has {identity[name]}. "
                 "Resume with the original flags and data, or start again with --overwrite_output_dir."
             )
-    return Progress(**saved["progress"])
+    return Progress(**(format_1.progress(saved["progress"]) if saved["format_version"] == 1 else saved["progress"]))
 
 
 def remove(folder: Path) -> None:
@@ -96,10 +96,12 @@ class Checkpoints:
     folder: Path
     identity: dict[str, Any]
     keep: int
-    companions: tuple[Any, ...]  # the config and the processor, which make a checkpoint load as a model
 
-    def save(self, progress: Progress, best_weights: dict[str, Tensor]) -> Path:
-        """Write weights, levels, optimiser, schedule and each process's random state aside, then rename."""
+    def save(self, progress: Progress, best_weights: dict[str, Tensor], *companions: Any) -> Path:
+        """Write weights, levels, optimiser, schedule and each process's random state aside, then rename.
+
+        The `companions`, a config and a processor, make the checkpoint load as a model.
+        """
         partial, final = self.folder / PARTIAL, self.folder / f"checkpoint-{progress.step}"
         if self.accelerator.is_main_process:
             shutil.rmtree(partial, ignore_errors=True)
@@ -107,7 +109,7 @@ class Checkpoints:
         self.accelerator.save_state(str(partial))
         self.accelerator.wait_for_everyone()
         if self.accelerator.is_main_process:
-            for companion in self.companions:
+            for companion in companions:
                 companion.save_pretrained(partial)
             save_file(best_weights, partial / _BEST)
             state = {"format_version": FORMAT_VERSION, "identity": self.identity, "progress": asdict(progress)}

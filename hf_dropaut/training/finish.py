@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,14 +14,14 @@ from ..data.batching import load_batches, ordered_batches, shuffled_batches, spr
 from ..data.splits import stratified_order
 from ..inference import fit_scale_vectors
 from ..inference.scale import uniform_scaling
+from ..inference.scale_sites import scale_layers
+from ..integrations.transformers.models import refresh_guards
 from ..layers import named_layers
-from ..patching.holders import scale_layers
-from ..patching.models import refresh_guards
 from ..reporting.folders import staged, write_model_folder
 from ..reporting.plots import draw_plots
 from ..steering import drop_rates, unit_statistics
-from .build import Data
 from .metrics import score
+from .setup import Data
 
 MC_EXAMPLES = 2000  # the comparison of inference methods uses at most this many test examples
 _PROBE_EXAMPLES = 64
@@ -49,15 +50,17 @@ def fit_once(model: Any, data: Data, batch_size: int, seed: int, **options: Any)
 def final_scores(model: Any, data: Data, batch_size: int, mc_samples: int, seed: int) -> dict[str, Any]:
     """Score the finished model. Nothing is chosen from these figures."""
     is_scaled = any(layer.scaled for layer in named_layers(model).values())
+    test_score = partial(score, model, data.test, batch_size, data.task)
 
     def with_and_without(indices: np.ndarray | None) -> dict[str, dict[str, float]]:
-        scaled = score(model, data.test, batch_size, indices=indices)
+        scaled = test_score(indices=indices)
         with uniform_scaling(model):
-            uniform = score(model, data.test, batch_size, indices=indices) if is_scaled else scaled
+            uniform = test_score(indices=indices) if is_scaled else scaled
         return {"uniform": uniform, "non_uniform": scaled}
 
     test = with_and_without(None)
-    results: dict[str, Any] = {f"validation_{k}": v for k, v in score(model, data.validation, batch_size).items()}
+    validation = score(model, data.validation, batch_size, data.task)
+    results: dict[str, Any] = {f"validation_{name}": value for name, value in validation.items()}
     results |= {f"test_{name}": value for name, value in test["non_uniform"].items()}
     results["test_uniform"] = test["uniform"]
     results["drop_rates"] = drop_rates(model, spread_batch(data.validation, min(_PROBE_EXAMPLES, batch_size)))
@@ -67,7 +70,7 @@ def final_scores(model: Any, data: Data, batch_size: int, mc_samples: int, seed:
     results["inference"] |= with_and_without(indices) if is_large else test
     if mc_samples:
         set_seed(seed + PartialState().process_index)
-        results["inference"]["monte_carlo"] = score(model, data.test, batch_size, indices=indices, samples=mc_samples)
+        results["inference"]["monte_carlo"] = test_score(indices=indices, samples=mc_samples)
     return results
 
 
@@ -87,4 +90,4 @@ def write_run(
         for name, text in texts.items():
             (stage / name).write_text(text, encoding="utf-8")
         draw_plots(stage, history, rates, activations, vectors)
-        write_model_folder(stage, model, data.processor, results)
+        write_model_folder(stage, data.task, model, data.processor, results)

@@ -5,6 +5,7 @@ import math
 import time
 from collections.abc import Iterator
 from contextlib import nullcontext
+from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
 from typing import Any, NoReturn
@@ -13,19 +14,19 @@ import numpy as np
 import torch
 from accelerate import Accelerator
 from torch import Tensor, nn
-from torch.nn.functional import cross_entropy
 from tqdm.auto import tqdm
 
-from ..batches import class_scores, eval_mode, logits_of, run
+from ..batches import eval_mode
 from ..data.batching import Batch, load_batches, shuffled_batches, spread_batch
 from ..errors import TrainingStoppedError
-from ..steering import STEERING_INTERVAL, RateSteering, drop_rates, held_out_size
-from .build import Data
+from ..layers import all_layers
+from ..steering import Controller, Reading, drop_rates, held_out_size
 from .checkpoints import Checkpoints, Progress
 from .interrupts import StopRequest, deferred_signals
 from .metrics import score
 from .optimizers import build_optimizer, build_schedule
-from .settings import TrainSettings
+from .settings import LoopSettings, OptimizerSettings
+from .setup import Data
 
 _RATE_RECORDS = 40  # points on the plot of rates over time
 _RATE_PROBE = 2  # examples that each point is measured on
@@ -33,36 +34,50 @@ _ORDER, _HELD_OUT = 10, 11  # random streams
 
 
 class TrainingLoop:
-    """Without `checkpoints` nothing is saved, and a signal stops the run at once."""
+    """Without `checkpoints` nothing is saved, and a signal stops the run at once.
+
+    With `replay`, the progress of an earlier run, it trains for the epochs that run chose and repeats its steering.
+    It then reads no validation data, and keeps the last weights.
+    """
 
     def __init__(
-        self, accelerator: Accelerator, model: Any, data: Data, settings: TrainSettings, checkpoints: Checkpoints | None
+        self,
+        accelerator: Accelerator,
+        model: Any,
+        data: Data,
+        settings: LoopSettings,
+        optimizing: OptimizerSettings,
+        checkpoints: Checkpoints | None = None,
+        replay: Progress | None = None,
     ) -> None:
         self.accelerator, self.data, self.settings, self.checkpoints = accelerator, data, settings, checkpoints
         self.parts = accelerator.num_processes * settings.gradient_accumulation_steps
         self.batch_size = settings.per_device_train_batch_size * self.parts
         self.steps_per_epoch = math.ceil(len(data.train.labels) / self.batch_size)
         self.total_steps = settings.max_steps or math.ceil(settings.num_train_epochs * self.steps_per_epoch)
-        self.last_step = self.total_steps
+        self.last_step, self.validates, readings = self.total_steps, replay is None, None
+        if replay and replay.best:
+            steps = replay.best["epoch"] * self.steps_per_epoch
+            self.last_step, stretch = min(self.last_step, max(1, round(steps))), steps / replay.best["step"]
+            past = (Reading(**entry) for entry in replay.steering["history"])
+            readings = [replace(reading, step=math.ceil(reading.step * stretch)) for reading in past]
 
         self.model = model.to(accelerator.device).train()
-        optimizer = build_optimizer(model, settings)
-        schedule = build_schedule(optimizer, settings, self.total_steps, self.steps_per_epoch)
+        optimizer = build_optimizer(model, optimizing)
+        schedule = build_schedule(optimizer, optimizing, self.total_steps, self.steps_per_epoch)
         self.wrapped, self.optimizer, self.schedule = accelerator.prepare(model, optimizer, schedule)
-        self.steering = RateSteering(model)
-        rng, size = (
-            np.random.default_rng([settings.seed, _HELD_OUT]),
-            held_out_size(settings.per_device_train_batch_size),
-        )
+        self.steering = Controller(all_layers(model).values(), schedule=readings)
+        rng = np.random.default_rng([settings.seed, _HELD_OUT])
+        size = held_out_size(settings.per_device_train_batch_size)
         self._held_out = shuffled_batches(data.validation, size, 1, rng)
 
         self.progress, self.best_weights = Progress(), dict[str, Tensor]()
         self.last_checkpoint: Path | None = None
-        self._unread: list[Tensor] = []  # losses that are still on the device
 
     def resume(self, checkpoint: Path, progress: Progress) -> None:
         assert self.checkpoints is not None
         self.progress, self.best_weights, self.last_checkpoint = progress, self.checkpoints.load(checkpoint), checkpoint
+        self.steering.load_state_dict(progress.steering)
 
     def run(self) -> Progress:
         """Train to the last step, and leave the best epoch's weights in the model."""
@@ -78,7 +93,7 @@ class TrainingLoop:
             for micro_batches in self._batches():
                 self._step(micro_batches)
                 bar.update()
-                steers = progress.step % STEERING_INTERVAL == 0
+                steers = self.steering.is_due(progress.step)
                 ends_epoch = progress.step % self.steps_per_epoch == 0 or progress.step == self.last_step
                 saves = ends_epoch or (save_steps is not None and progress.step % save_steps == 0)
                 if not (steers or saves or (request.signal and self.accelerator.num_processes == 1)):
@@ -86,7 +101,7 @@ class TrainingLoop:
                 signal = self._read_losses(request)
                 if steers:
                     bar.set_postfix(self._steer(), refresh=False)
-                if ends_epoch:
+                if ends_epoch and self.validates:
                     self._validate()
                 if saves or signal:
                     self._save()
@@ -96,7 +111,7 @@ class TrainingLoop:
                     )
         if self.best_weights:
             self.model.load_state_dict(self.best_weights)
-        progress.seconds = time.monotonic() - self._started
+        self._note_progress()
         return progress
 
     def _is_done(self) -> bool:
@@ -122,11 +137,7 @@ class TrainingLoop:
                 yield micro_batches
 
     def _loss(self, model: nn.Module, batch: Batch) -> Tensor:
-        output, labels = run(model, batch)
-        assert labels is not None
-        return cross_entropy(
-            class_scores(logits_of(output)), labels, label_smoothing=self.settings.label_smoothing_factor
-        )
+        return self.data.task.loss(model, batch, self.settings.label_smoothing_factor)
 
     def _step(self, micro_batches: list[Batch]) -> None:
         total = torch.zeros((), device=self.accelerator.device)
@@ -140,49 +151,40 @@ class TrainingLoop:
         self.optimizer.step()
         self.schedule.step()
         self.optimizer.zero_grad()
-        self._unread.append(total)
+        self.steering.record(total)
         self.progress.step += 1
 
     def _read_losses(self, request: StopRequest) -> int:
-        """Average the unread losses over the processes, and return the signal that any of them has received."""
-        values = torch.stack([*self._unread, self._unread[0].new_tensor(request.signal)])
-        *losses, signals = self.accelerator.gather(values[None]).T.tolist()
-        self._unread = []
-        for step, loss in enumerate(map(sum, losses), self.progress.step - len(losses) + 1):
+        """Check the latest losses, and return the signal that any process has received."""
+        losses = self.steering.read_losses()
+        for step, loss in enumerate(losses, self.progress.step - len(losses) + 1):
             if not math.isfinite(loss):
                 self._diverged(f"The loss is not finite ({loss}) at step {step}.")
-            self.progress.recent_losses.append(loss / self.accelerator.num_processes)
-        return int(max(signals))
+        return int(self.accelerator.gather(torch.tensor([request.signal], device=self.accelerator.device)).max())
 
     @torch.no_grad()
     def _steer(self) -> dict[str, float]:
-        """Move the levels by one validation batch, and log."""
-        progress, validation = self.progress, self.data.validation
-        train_loss, progress.recent_losses = fmean(progress.recent_losses), []
-        held_out = self._move_levels(train_loss) if self.steering.layers else {}
+        """Move the rates by one validation batch, and log."""
+        progress, validation, state, held_out = self.progress, self.data.validation, self.accelerator, None
+        if self.steering.needs_held_out:
+            turn = progress.step // self.steering.every * state.num_processes + state.process_index
+            with eval_mode(self.model):
+                held_out = self._loss(self.model, validation.batch(self._held_out[turn % len(self._held_out)].tolist()))
+        shown = self.steering.advance(progress.step, held_out).to_dict()
         if not progress.rates or progress.step - progress.rates[-1]["step"] >= self.total_steps / _RATE_RECORDS:
             rates = drop_rates(self.model, spread_batch(validation, _RATE_PROBE))
             progress.rates.append({"step": progress.step, "sites": rates})
-        rates = drop_rates(self.model) if self.steering.layers else progress.rates[-1]["sites"]
-        shown = {"loss": train_loss, "drop_rate": fmean(rates.values())}
-        progress.losses.append({"step": progress.step, **shown, **held_out})
-        self.accelerator.log({**shown, **held_out, "learning_rate": self.schedule.get_last_lr()[0]}, step=progress.step)
+        if not self.steering.layers:  # paper mode has no level to report
+            shown["drop_rate"] = fmean(progress.rates[-1]["sites"].values())
+            self.steering.history[-1] = Reading(**shown)
+        del shown["step"]
+        state.log({**shown, "learning_rate": self.schedule.get_last_lr()[0]}, step=progress.step)
         return shown
 
-    def _move_levels(self, train_loss: float) -> dict[str, float]:
-        state = self.accelerator
-        turn = self.progress.step // STEERING_INTERVAL * state.num_processes + state.process_index
-        batch = self.data.validation.batch(self._held_out[turn % len(self._held_out)].tolist())
-        with eval_mode(self.model):
-            held_out_loss = float(state.reduce(self._loss(self.model, batch), "mean"))
-        self.steering.update(train_loss, held_out_loss)
-        return {"held_out_loss": held_out_loss}
-
     def _validate(self) -> None:
-        progress, settings = self.progress, self.settings
-        metrics = score(
-            self.model, self.data.validation, settings.eval_batch_size, workers=settings.dataloader_num_workers
-        )
+        progress, settings, data = self.progress, self.settings, self.data
+        workers = settings.dataloader_num_workers
+        metrics = score(self.model, data.validation, settings.eval_batch_size, data.task, workers=workers)
         if not math.isfinite(metrics["log_loss"]):
             self._diverged(f"The validation loss is not finite after step {progress.step}.")
         entry = {"step": progress.step, "epoch": progress.step / self.steps_per_epoch, **metrics}
@@ -190,7 +192,7 @@ class TrainingLoop:
         self.accelerator.log({f"validation_{name}": value for name, value in metrics.items()}, step=progress.step)
 
         def merit(entry: dict[str, float]) -> tuple[float, float]:
-            return (0.0 if settings.best_metric == "loss" else entry[settings.best_metric]), -entry["log_loss"]
+            return entry.get(settings.best_metric, 0.0), -entry["log_loss"]
 
         if progress.best is None or merit(entry) > merit(progress.best):
             progress.best = entry
@@ -203,8 +205,12 @@ class TrainingLoop:
             return
         if not all(parameter.isfinite().all() for parameter in self.model.parameters()):
             self._diverged(f"The weights are not finite after step {self.progress.step}.")
-        self.progress.seconds = time.monotonic() - self._started
-        self.last_checkpoint = self.checkpoints.save(self.progress, self.best_weights)
+        self._note_progress()
+        companions = (self.model.config, self.data.processor)
+        self.last_checkpoint = self.checkpoints.save(self.progress, self.best_weights, *companions)
+
+    def _note_progress(self) -> None:
+        self.progress.seconds, self.progress.steering = time.monotonic() - self._started, self.steering.state_dict()
 
     def _how_to_resume(self) -> str:
         return f"Saved {self.last_checkpoint}. To go on, run the same command with --resume_from_checkpoint latest."

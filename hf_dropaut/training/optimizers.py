@@ -5,10 +5,10 @@ from torch.optim import SGD, AdamW, Optimizer
 from torch.optim.lr_scheduler import LambdaLR, LRScheduler
 from transformers import get_scheduler
 
-from .settings import TrainSettings
+from .settings import OptimizerSettings
 
 
-def build_optimizer(model: nn.Module, settings: TrainSettings) -> Optimizer:
+def build_optimizer(model: nn.Module, settings: OptimizerSettings) -> Optimizer:
     """No decay falls on biases and norms. Levels are buffers, which no optimiser sees."""
     trainable = [(name, parameter) for name, parameter in model.named_parameters() if parameter.requires_grad]
     decayed = {name for name, parameter in trainable if parameter.ndim > 1 and "bias" not in name}
@@ -21,7 +21,7 @@ def build_optimizer(model: nn.Module, settings: TrainSettings) -> Optimizer:
     return AdamW(groups, lr=settings.learning_rate, fused=trainable[0][1].device.type in ("cpu", "cuda"))
 
 
-def build_schedule(optimizer: Optimizer, settings: TrainSettings, steps: int, steps_per_epoch: int) -> LRScheduler:
+def build_schedule(optimizer: Optimizer, settings: OptimizerSettings, steps: int, steps_per_epoch: int) -> LRScheduler:
     warmup = round(settings.warmup_ratio * steps) if settings.warmup_steps is None else settings.warmup_steps
     if settings.lr_scheduler_type != "exponential":
         return get_scheduler(settings.lr_scheduler_type, optimizer, warmup, steps)

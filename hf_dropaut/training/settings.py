@@ -1,27 +1,36 @@
-"""The flags of `hf-dropaut train`. A recipe is a YAML file of the same names."""
+"""The flags of `hf-dropaut train`, in groups by what uses them. A recipe is a YAML file of the same names."""
 
 import json
-import math
 import re
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, fields
+from math import inf
+from typing import Any, TypeVar
 
-from ..config import VARIANTS, DropAutConfig, check_choice
 from ..data.settings import DataSettings, check_range, flag
-from ..errors import DropAutError
+from ..errors import DropAutError, check_choice
+from ..layers.config import VARIANTS, DropAutConfig
 
 SCHEDULES = ("linear", "cosine", "constant", "constant_with_warmup", "exponential")
 METRICS = ("accuracy", "f1", "loss")
+Group = TypeVar("Group")
 
 
 @dataclass
-class TrainSettings(DataSettings):
-    recipe: str | None = flag(None, "A shipped recipe's name, or a YAML file of these settings. Flags override it.")
-
+class ModelSettings:
     model_name_or_path: str | None = flag(None, "A pretrained model: a Hub id or a folder.")
     model_type: str | None = flag(None, "Train this architecture from scratch instead, such as bert or vit.")
     config_overrides: str | None = flag(None, 'Changes to the model\'s config, as JSON: {"hidden_size": 128}.')
+    gradient_checkpointing: bool = flag(False, "Recompute activations in backward, to save memory.")
 
+    def overrides(self) -> dict[str, Any]:
+        try:
+            return dict(json.loads(self.config_overrides or "{}"))
+        except (TypeError, ValueError):
+            raise DropAutError("--config_overrides takes a JSON object, such as '{\"hidden_size\": 128}'.") from None
+
+
+@dataclass
+class DropoutSettings:
     variant: str = flag("dropaut", f"One of {', '.join(VARIANTS)}.")
     drop_rate: float | None = flag(None, "The starting rate. Default: each site's own, or 0.1 where that is 0.")
     constraint: list[str] | None = flag(None, "The lowest and the highest rate, as in --constraint 0 0.2.")
@@ -30,12 +39,21 @@ class TrainSettings(DataSettings):
     scaling: str | None = flag(None, "train or test. Default: test in paper mode, train otherwise.")
     sites: list[str] | None = flag(None, "Site names or globs, such as head 'blocks.*.mlp'. Default: all.")
 
-    num_train_epochs: float = flag(3.0, "Passes over the training data.")
-    max_steps: int | None = flag(None, "Optimiser steps, in place of --num_train_epochs.")
-    per_device_train_batch_size: int = flag(32, "Examples in one forward pass of one process.")
-    per_device_eval_batch_size: int | None = flag(None, "Default: the training batch size.")
-    gradient_accumulation_steps: int = flag(1, "Forward passes in one optimiser step.")
-    gradient_checkpointing: bool = flag(False, "Recompute activations in backward, to save memory.")
+    def dropaut(self) -> DropAutConfig:
+        bounds: Any = self.constraint and tuple(re.findall(r"[^\s,()\[\]]+", " ".join(self.constraint)))
+        return DropAutConfig(
+            self.variant,
+            rate=self.drop_rate,
+            constraint=bounds,
+            reduction_ratio=self.reduction_ratio,
+            scaling=self.scaling or ("test" if self.dropaut_mode == "paper" else "train"),
+            mode=self.dropaut_mode,
+            sites=split_commas(self.sites),
+        )
+
+
+@dataclass
+class OptimizerSettings:
     optim: str = flag("adamw", "adamw, or sgd with momentum 0.9.")
     learning_rate: float = flag(5e-5, "The peak learning rate.")
     weight_decay: float = flag(0.01, "Applied to weight matrices only.")
@@ -43,14 +61,39 @@ class TrainSettings(DataSettings):
     lr_decay: float = flag(0.98, "The exponential schedule's factor for each epoch.")
     warmup_ratio: float = flag(0.1, "The share of the steps spent on warmup.")
     warmup_steps: int | None = flag(None, "In place of --warmup_ratio.")
+
+
+@dataclass
+class LoopSettings:
+    num_train_epochs: float = flag(3.0, "Passes over the training data.")
+    max_steps: int | None = flag(None, "Optimiser steps, in place of --num_train_epochs.")
+    per_device_train_batch_size: int = flag(32, "Examples in one forward pass of one process.")
+    per_device_eval_batch_size: int | None = flag(None, "Default: the training batch size.")
+    gradient_accumulation_steps: int = flag(1, "Forward passes in one optimiser step.")
     label_smoothing_factor: float = flag(0.0, "Label smoothing.")
     max_grad_norm: float = flag(1.0, "Clip gradients to this norm; 0 for no clipping.")
-    mixed_precision: str | None = flag(None, "no, bf16 or fp16. Default: Accelerate's configuration.")
     seed: int = flag(42, "Decides the splits, the initial weights, the batches and the masks.")
     dataloader_num_workers: int = flag(0, "Processes that prepare batches.")
-
     metric_for_best_model: str = flag("accuracy", f"The validation metric that picks the epoch: {', '.join(METRICS)}.")
     early_stopping_patience: int | None = flag(None, "Stop when this many epochs in a row bring no improvement.")
+    save_steps: int | None = flag(None, "Also save a checkpoint every this many steps, not only after each epoch.")
+
+    @property
+    def best_metric(self) -> str:
+        return self.metric_for_best_model.removeprefix("eval_").removeprefix("macro_")
+
+    @property
+    def eval_batch_size(self) -> int:
+        return self.per_device_eval_batch_size or self.per_device_train_batch_size
+
+
+@dataclass
+class TrainSettings(LoopSettings, OptimizerSettings, DropoutSettings, ModelSettings, DataSettings):
+    """Train a model with automatic dropout."""
+
+    recipe: str | None = flag(None, "A shipped recipe's name, or a YAML file of these settings. Flags override it.")
+    task: str = flag("classification", "What to train for: classification.")
+    mixed_precision: str | None = flag(None, "no, bf16 or fp16. Default: Accelerate's configuration.")
     retrain_on_all: bool = flag(False, "Then train afresh, for the chosen number of epochs, on train and validation.")
     no_scale_vectors: bool = flag(False, "Do not fit a scale vector after training.")
     scale_method: str = flag("projected", "How the scale vector is fitted: projected or paper.")
@@ -58,7 +101,6 @@ class TrainSettings(DataSettings):
 
     output_dir: str | None = flag(None, "Where the model, its card and the results go. Default: runs/RECIPE.")
     overwrite_output_dir: bool = flag(False, "Replace an earlier run in --output_dir.")
-    save_steps: int | None = flag(None, "Also save a checkpoint every this many steps, not only after each epoch.")
     save_total_limit: int = flag(2, "How many checkpoints to keep.")
     resume_from_checkpoint: str | None = field(
         default=None,
@@ -75,6 +117,10 @@ class TrainSettings(DataSettings):
     hub_private_repo: bool = flag(False, "Create the repository as private.")
     hub_dataset_id: str | None = flag(None, "The Hub id that the card names, when the data are a local copy.")
 
+    def only(self, group: type[Group]) -> Group:
+        """One group of these settings, for a function that needs no others."""
+        return group(**{item.name: getattr(self, item.name) for item in fields(group)})  # type: ignore[arg-type]
+
     def check(self) -> None:
         """Everything that can be refused without reading data or a model."""
         super().check()
@@ -89,41 +135,15 @@ class TrainSettings(DataSettings):
         check_choice("--lr_scheduler_type", self.lr_scheduler_type, SCHEDULES)
         check_choice("--metric_for_best_model", self.best_metric, METRICS)
         check_choice("--mixed_precision", self.mixed_precision or "no", ("no", "bf16", "fp16"))
-        check_range(self, 1, math.inf, "per_device_train_batch_size", "per_device_eval_batch_size", "max_steps")
-        check_range(self, 1, math.inf, "gradient_accumulation_steps", "save_steps", "save_total_limit")
-        check_range(self, 0, math.inf, "weight_decay", "warmup_steps", "max_grad_norm", "mc_samples")
-        check_range(self, 0, math.inf, "dataloader_num_workers")
-        check_range(self, 1, math.inf, "early_stopping_patience")
+        check_range(self, 1, inf, "per_device_train_batch_size", "per_device_eval_batch_size", "max_steps")
+        check_range(self, 1, inf, "gradient_accumulation_steps", "save_steps", "save_total_limit")
+        check_range(self, 0, inf, "weight_decay", "warmup_steps", "max_grad_norm", "mc_samples")
+        check_range(self, 0, inf, "dataloader_num_workers")
+        check_range(self, 1, inf, "early_stopping_patience")
         check_range(self, 1e-12, 1, "lr_decay")
-        check_range(self, 1e-12, math.inf, "learning_rate", "num_train_epochs")
+        check_range(self, 1e-12, inf, "learning_rate", "num_train_epochs")
         check_range(self, 0, 1, "warmup_ratio", "label_smoothing_factor")
         check_range(self, 0, 2**31, "seed")
-
-    @property
-    def best_metric(self) -> str:
-        return self.metric_for_best_model.removeprefix("eval_").removeprefix("macro_")
-
-    @property
-    def eval_batch_size(self) -> int:
-        return self.per_device_eval_batch_size or self.per_device_train_batch_size
-
-    def dropaut(self) -> DropAutConfig:
-        bounds: Any = self.constraint and tuple(re.findall(r"[^\s,()\[\]]+", " ".join(self.constraint)))
-        return DropAutConfig(
-            self.variant,
-            rate=self.drop_rate,
-            constraint=bounds,
-            reduction_ratio=self.reduction_ratio,
-            scaling=self.scaling or ("test" if self.dropaut_mode == "paper" else "train"),
-            mode=self.dropaut_mode,
-            sites=split_commas(self.sites),
-        )
-
-    def overrides(self) -> dict[str, Any]:
-        try:
-            return dict(json.loads(self.config_overrides or "{}"))
-        except (TypeError, ValueError):
-            raise DropAutError("--config_overrides takes a JSON object, such as '{\"hidden_size\": 128}'.") from None
 
 
 def split_commas(values: list[str] | None) -> list[str] | None:

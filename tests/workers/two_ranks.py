@@ -17,7 +17,7 @@ sys.path.insert(0, str(Path(__file__).parent.parent))
 import hf_dropaut as hd
 from hf_dropaut.cli import main
 from hf_dropaut.layers import named_layers
-from hf_dropaut.training import finish, run
+from hf_dropaut.training import finish, fit, run
 from zoo import batch_of, build, loss_of
 
 folder, flags = Path(sys.argv[1]), sys.argv[2:]
@@ -26,17 +26,26 @@ rank = distributed.get_rank()
 seen = {"processes": distributed.get_world_size(), "fits": 0, "writes": 0}
 
 
-def refusal(model):
+def refusal(action):
     try:
-        hd.patch_model(model)
+        action()
     except hd.DropAutError as error:
         return str(error)
+
+
+def train_patched_inside(wrapper):
+    model = hd.patch_model(wrapper.module, variant="dropaut").train()
+    optimizer, steering = torch.optim.SGD(model.parameters(), lr=0.1), hd.RateSteering(model)
+    for _ in range(5):
+        loss_of(wrapper, batch_of("vit", 2 + rank)).backward()
+        optimizer.step()
+        steering.update(1.0, 1.0)
 
 
 def library_checks():
     torch.manual_seed(0)
     wrapper = DistributedDataParallel(build("vit"))
-    seen["refusals"] = [refusal(wrapper), refusal(wrapper.module)]
+    seen["refusals"] = [refusal(lambda: hd.patch_model(wrapper)), refusal(lambda: train_patched_inside(wrapper))]
 
     paper = DistributedDataParallel(hd.patch_model(build("vit"), hd.DropAutConfig.paper()).train())
     for _ in range(2):  # the second step fails if a trainable parameter got no gradient
@@ -63,7 +72,7 @@ def counted(function, key):
     return wrapper
 
 
-def watched_model(*args, build_model=run.build_model):
+def watched_model(*args, build_model=fit.build_model):
     def note_mask(layer, inputs, output):
         if layer.training:
             seen.setdefault("mask", (output == 0).flatten()[:500].tolist())
@@ -75,7 +84,7 @@ def watched_model(*args, build_model=run.build_model):
 
 library_checks()
 models = []
-run.build_model = watched_model
+fit.build_model = watched_model
 run.write_run = counted(run.write_run, "writes")
 finish.fit_scale_vectors = counted(finish.fit_scale_vectors, "fits")
 seen["status"] = main(["train", *flags, "--output_dir", str(folder / "run")])

@@ -1,6 +1,7 @@
 """One row per architecture: where its dropout sites are.
 
-In a path, "a|b" is the first of the two that exists, and "a|" may be absent.
+A key is a Transformers `model_type`, or "timm." and the name of a class. In a path, "a|b" is the first of the two
+that exists, and "a|" may be absent.
 """
 
 from dataclasses import dataclass
@@ -22,6 +23,7 @@ class Rule:
     optional: bool = False
     default: bool = True
     width: str | None = None  # the attribute that holds it, where no weight does
+    places: tuple[str, ...] = ("hidden",)
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,11 @@ def _head(before: str, dropout: str | None = None, source: tuple[str, ...] = ())
     return Rule("head", before=before, dropout=dropout, source=source)
 
 
+def _branch(name: str, after: str, *source: str, dropout: str | None = None, optional: bool = False) -> Rule:
+    """The output of a residual branch, before the sum."""
+    return Rule(name, after, dropout=dropout, source=source, optional=optional, places=("hidden", "branch"))
+
+
 def _two_layer_head(module: str) -> tuple[Rule, ...]:
     """A head that calls one dropout module before each of its two layers."""
     return (
@@ -54,9 +61,7 @@ def _two_layer_head(module: str) -> tuple[Rule, ...]:
 
 
 def _t5_stack(stack: str, *sublayers: tuple[str, str]) -> tuple[Rule | Blocks, ...]:
-    rules = tuple(
-        Rule(name, f"layer.{i}.dropout", source=(f"layer.{i}.{last}",)) for i, (name, last) in enumerate(sublayers)
-    )
+    rules = tuple(_branch(name, f"layer.{i}.dropout", f"layer.{i}.{last}") for i, (name, last) in enumerate(sublayers))
     norm, dropout, optional = f"{stack}.final_layer_norm", f"{stack}.dropout", stack == "decoder"
     return (
         Rule(
@@ -81,14 +86,9 @@ _BERT_BACKBONE = (
     Blocks(
         "encoder.layer.*",
         (
-            Rule("attention", "attention.output.dropout", source=("attention.output.dense",)),
-            Rule(
-                "cross_attention",
-                "crossattention.output.dropout",
-                source=("crossattention.output.dense",),
-                optional=True,
-            ),
-            Rule("mlp", "output.dropout", source=("output.dense",)),
+            _branch("attention", "attention.output.dropout", "attention.output.dense"),
+            _branch("cross_attention", "crossattention.output.dropout", "crossattention.output.dense", optional=True),
+            _branch("mlp", "output.dropout", "output.dense"),
         ),
     ),
 )
@@ -114,13 +114,12 @@ _PATCH_EMBEDDINGS = Rule(
 )
 # These blocks call one dropout module twice, so the two sites hang on the branches themselves.
 _VIT_BRANCHES = (
-    Rule("attention", "attention", dropout="dropout", source=("attention.o_proj",)),
-    Rule("mlp", "mlp", dropout="dropout", source=("mlp.fc2",)),
+    _branch("attention", "attention", "attention.o_proj", dropout="dropout"),
+    _branch("mlp", "mlp", "mlp.fc2", dropout="dropout"),
 )
 _VIT = Row((_PATCH_EMBEDDINGS, Blocks("layers.*", _VIT_BRANCHES)), (_CLASSIFIER,))
 
-# By `config.model_type`.
-TRANSFORMERS_ROWS = {
+ROWS = {
     "bert": _BERT,
     "roberta": _ROBERTA,
     "xlm-roberta": _ROBERTA,
@@ -131,8 +130,8 @@ TRANSFORMERS_ROWS = {
             Blocks(
                 "transformer.layer.*",
                 (
-                    Rule("attention", "attention", source=("attention.out_lin",)),
-                    Rule("mlp", "ffn.dropout", source=("ffn.lin2",)),
+                    _branch("attention", "attention", "attention.out_lin"),
+                    _branch("mlp", "ffn.dropout", "ffn.lin2"),
                 ),
             ),
         ),
@@ -143,7 +142,7 @@ TRANSFORMERS_ROWS = {
             Rule("embeddings", "embeddings.drop", source=("embeddings.norm",)),
             Blocks(
                 "layers.*",
-                (Rule("attention", "attn.out_drop", source=("attn.Wo",)), Rule("mlp", "mlp", source=("mlp.Wo",))),
+                (_branch("attention", "attn.out_drop", "attn.Wo"), _branch("mlp", "mlp", "mlp.Wo")),
             ),
         ),
         (_head("classifier", "drop"), _head("decoder", source=("head.norm",))),
@@ -154,8 +153,8 @@ TRANSFORMERS_ROWS = {
             Blocks(
                 "h.*",
                 (
-                    Rule("attention", "attn.resid_dropout", source=("attn.c_proj",)),
-                    Rule("mlp", "mlp.dropout", source=("mlp.c_proj",)),
+                    _branch("attention", "attn.resid_dropout", "attn.c_proj"),
+                    _branch("mlp", "mlp.dropout", "mlp.c_proj"),
                 ),
             ),
         ),
@@ -181,8 +180,8 @@ TRANSFORMERS_ROWS = {
             Blocks(
                 "encoder.layer.*",
                 (
-                    Rule("attention", "layer_scale1", source=("layer_scale1.lambda1",)),
-                    Rule("mlp", "layer_scale2", source=("layer_scale2.lambda1",)),
+                    _branch("attention", "layer_scale1", "layer_scale1.lambda1"),
+                    _branch("mlp", "layer_scale2", "layer_scale2.lambda1"),
                 ),
             ),
         ),
@@ -212,7 +211,7 @@ TRANSFORMERS_ROWS = {
                 (
                     Rule("probabilities", "attention.dropout", width="attention.tokens"),
                     Rule("hidden", before="mlp.down", dropout="mlp.hidden_dropout"),
-                    Rule("mlp", "mlp.dropout", source=("mlp.down",)),
+                    _branch("mlp", "mlp.dropout", "mlp.down"),
                 ),
             ),
         ),
@@ -224,18 +223,15 @@ TRANSFORMERS_ROWS = {
             Blocks(
                 "blocks.*",
                 (
-                    Rule("attention", "attention_dropout", source=("attention.output",)),
-                    Rule("mlp", "mlp_dropout", source=("mlp.down",)),
+                    _branch("attention", "attention_dropout", "attention.output"),
+                    _branch("mlp", "mlp_dropout", "mlp.down"),
                 ),
             ),
         ),
         (_UNDROPPED_HEAD,),
     ),
-}
-
-# By class name. Here the heads are relative to the timm model, too.
-TIMM_ROWS = {
-    "VisionTransformer": Row(
+    # Here the heads are relative to the timm model, too.
+    "timm.VisionTransformer": Row(
         (
             Rule(
                 "embeddings",
@@ -245,16 +241,16 @@ TIMM_ROWS = {
             Blocks(
                 "blocks.*",
                 (
-                    Rule("attention", "attn.proj_drop", source=("attn.proj",)),
-                    Rule("mlp", "mlp.drop2", source=("mlp.fc2",)),
+                    _branch("attention", "attn.proj_drop", "attn.proj"),
+                    _branch("mlp", "mlp.drop2", "mlp.fc2"),
                 ),
             ),
         ),
         (_head("head", "head_drop"),),
     ),
-    "ResNet": Row((Blocks("layer?.*", (Rule("conv", "bn3|bn2", source=("bn3|bn2",)),)),), (_head("fc"),)),
-    "ConvNeXt": Row(
-        (Blocks("stages.*.blocks.*", (Rule("mlp", "mlp.drop2", source=("mlp.fc2",)),)),),
+    "timm.ResNet": Row((Blocks("layer?.*", (Rule("conv", "bn3|bn2", source=("bn3|bn2",)),)),), (_head("fc"),)),
+    "timm.ConvNeXt": Row(
+        (Blocks("stages.*.blocks.*", (_branch("mlp", "mlp.drop2", "mlp.fc2"),)),),
         (_head("head.fc", "head.drop"),),
     ),
 }

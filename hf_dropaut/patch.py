@@ -8,20 +8,19 @@ import torch
 from torch import nn
 from transformers import AutoModel, PreTrainedConfig, PreTrainedModel
 
-from ..config import NETWORK_VARIANTS, DropAutConfig
-from ..errors import DropAutError
-from ..layers import named_layers
-from .classes import become_patched, patched_copy
-from .configs import PatchedConfig
-from .discovery import discover_sites
-from .install import install, make_layer
-from .loading import warn_if_outputs_change
-from .models import describe_discovered
-from .record import Discovered, Record
-from .resolve import TIMM_WRAPPER, required_table_sites, table_sites
-from .sites import HEAD, Site, select
-from .table import TRANSFORMERS_ROWS
-from .timing import check_not_too_late
+from .batches import unwrap
+from .errors import DropAutError
+from .integrations.transformers.classes import become_patched, patched_copy
+from .integrations.transformers.configs import PatchedConfig
+from .integrations.transformers.loading import warn_if_outputs_change
+from .integrations.transformers.record import Record
+from .layers import all_layers
+from .layers.config import NETWORK_VARIANTS, DropAutConfig
+from .sites.attach import install
+from .sites.discovery import discover_sites
+from .sites.resolve import TIMM_WRAPPER, head_names, required_table_sites, table_sites
+from .sites.site import Site, select, with_roles
+from .sites.table import ROWS
 
 Model = TypeVar("Model", bound=nn.Module)
 Config = TypeVar("Config")
@@ -43,23 +42,22 @@ def patch_model(
     settings = _settings(settings, options)
     if not isinstance(model, nn.Module):
         raise DropAutError(f"patch_model takes a model, not {type(model).__name__}. For a config, use patch_config.")
-    if named_layers(model):
+    if all_layers(model):
         raise DropAutError("This model is already patched. To patch it differently, start from export_plain(model).")
-    check_not_too_late(model, adds_parameters=settings.variant in NETWORK_VARIANTS)
+    _check_unwrapped(model)
     is_discovered = example_inputs is not None and table_sites(model) is None
     sites = discover_sites(model, example_inputs) if is_discovered else required_table_sites(model)
-    chosen = select(sites, settings.sites)
-    if not chosen:
+    if not select(sites, settings.sites):
         raise DropAutError(
             f"{type(model).__name__} ran no nn.Dropout module that can be patched. Add nn.Dropout or "
             "hf_dropaut.BottleneckDropAut layers where you want dropout, or pass sites=['head'] for the last Linear."
         )
-    layers = {site.name: make_layer(model, site, settings) for site in chosen}
+    sites = with_roles(sites, settings)
     if getattr(model, "name_or_path", ""):
         warn_if_outputs_change(settings)
     if isinstance(model, PreTrainedModel):
-        become_patched(model, _record(settings, describe_discovered(model, sites) if is_discovered else None))
-    install(model, sites, layers)
+        become_patched(model, _record(settings, discovered=is_discovered).describing(model, sites))
+    install(model, sites, settings)
     return model
 
 
@@ -70,14 +68,14 @@ def patch_config(config: Config, settings: DropAutConfig | None = None, **option
         raise DropAutError(f"patch_config takes a config, not {type(config).__name__}. For a model, use patch_model.")
     if isinstance(config, PatchedConfig):
         raise DropAutError("This config is already patched. Start from the stock config.")
-    if config.model_type not in (*TRANSFORMERS_ROWS, TIMM_WRAPPER):
+    if config.model_type not in (*ROWS, TIMM_WRAPPER):
         raise DropAutError(
             f"model_type {config.model_type!r} is not among the known architectures. "
             "Build the model, then call patch_model(model, example_inputs=batch)."
         )
     if settings.sites is not None:
         select(_possible_sites(config), settings.sites)
-    return patched_copy(config, _record(settings, None))
+    return patched_copy(config, _record(settings))
 
 
 def _settings(settings: DropAutConfig | None, options: dict[str, Any]) -> DropAutConfig:
@@ -89,15 +87,24 @@ def _settings(settings: DropAutConfig | None, options: dict[str, Any]) -> DropAu
     return replace(settings, **options) if settings and options else settings or DropAutConfig(**options)
 
 
-def _record(settings: DropAutConfig, discovered: Discovered | None) -> Record:
-    gates = settings.scaling == "test" and settings.variant in NETWORK_VARIANTS
-    return Record(settings, discovered=discovered, changes_inference=gates)
+def _check_unwrapped(model: nn.Module) -> None:
+    classes = {cls for module in model.modules() for cls in type(module).__mro__}
+    if any(cls.__module__.startswith("peft.") for cls in classes):
+        raise DropAutError("This model already has PEFT adapters. Patch it first, then call get_peft_model.")
+    if unwrap(model) is not model or any(cls.__name__.startswith(("FSDP", "FullySharded")) for cls in classes):
+        raise DropAutError(
+            f"{type(model).__name__} is already wrapped or sharded. "
+            "Patch the model first, before DDP, FSDP, torch.compile or accelerator.prepare."
+        )
+
+
+def _record(settings: DropAutConfig, *, discovered: bool = False) -> Record:
+    adapts = settings.scaling == "test" and settings.variant in NETWORK_VARIANTS
+    return Record(settings, discovered=discovered, changes_inference=adapts)
 
 
 def _possible_sites(config: Any) -> list[Site]:
     """The backbone's sites, and those of any task head."""
     with torch.device("meta"):
-        sites = required_table_sites(AutoModel.from_config(copy.deepcopy(config)))
-    row = TRANSFORMERS_ROWS.get(config.model_type)
-    names = dict.fromkeys(rule.name for rule in row.heads) if row else [HEAD]
-    return [*sites, *(replace(sites[0], name=name) for name in names)]
+        backbone = AutoModel.from_config(copy.deepcopy(config))
+    return [*required_table_sites(backbone), *(Site(name, 0, "", "input", 1) for name in head_names(backbone))]

@@ -1,24 +1,29 @@
 """Putting layers into a model, and taking them out again.
 
-A layer becomes the child `dropaut` of the module at its site, and a hook there runs it. The stock dropout stays
-in place with p = 0. So no module moves, and every stock tensor keeps its name.
+A layer becomes a child of the module at its site, named `dropaut` or `dropaut_KIND`, and a hook there runs it. The
+stock dropout stays in place with p = 0. So no module moves, and every stock tensor keeps its name.
 """
 
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.module_tracker import ModuleTracker
 
-from ..config import DropAutConfig
 from ..errors import DropAutError
-from ..layers import AutoDropout, build_layer
-from .sites import Site
+from ..layers import AutoDropout, LevelDropout, all_layers, build_layer
+from ..layers.config import DEFAULT_RATE, DropAutConfig
+from ..layers.kinds import ELEMENT, KINDS
+from ..layers.noise import MAX_RATE
+from .resolve import lookup
+from .site import SCALE_ONLY, STOCK, Site, join
 
 SLOT = "dropaut"
-_STOCK_RATE = "stock_p"
+_STOCK_RATE, _HOOKS = "stock_p", "dropaut_hooks"
 
 
 class CallOrder(nn.Module):
@@ -38,7 +43,7 @@ class CallOrder(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         index = self.position.get(self._thread(), len(self.calls))
-        if index >= len(self.calls) and not torch.compiler.is_compiling() and torch._C._current_graph_task_id() != -1:
+        if index >= len(self.calls) and not torch.compiler.is_compiling() and ModuleTracker().is_bw:
             raise DropAutError(
                 "Activation checkpointing replayed only some calls of a shared dropout module. "
                 "Checkpoint its whole parent module, or give each call its own nn.Dropout."
@@ -47,12 +52,26 @@ class CallOrder(nn.Module):
         return self.calls[index % len(self.calls)](x)
 
 
-def _drop_input(module: Any, args: tuple[Any, ...]) -> tuple[Any, ...]:
-    return (module.dropaut(args[0]), *args[1:])
+def slot_of(kind: str) -> str:
+    return SLOT if kind == ELEMENT else f"{SLOT}_{kind}"
 
 
-def _drop_output(module: Any, args: tuple[Any, ...], output: Any) -> Any:
-    return (module.dropaut(output[0]), *output[1:]) if isinstance(output, tuple) else module.dropaut(output)
+def slots() -> list[str]:
+    return list(map(slot_of, KINDS))
+
+
+def layer_path(site: Site) -> str:
+    inside = "" if site.side == "self" else slot_of(site.kind) if site.calls == 1 else f"{SLOT}.calls.{site.call}"
+    return join(site.path, inside)
+
+
+def _drop_input(slot: str, module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
+    return (getattr(module, slot)(args[0]), *args[1:])
+
+
+def _drop_output(slot: str, module: nn.Module, args: tuple[Any, ...], output: Any) -> Any:
+    layer = getattr(module, slot)
+    return (layer(output[0]), *output[1:]) if isinstance(output, tuple) else layer(output)
 
 
 def _restart_calls(parent: nn.Module, args: tuple[Any, ...]) -> None:
@@ -69,29 +88,37 @@ def stock_rate(model: nn.Module, site: Site) -> float:
     return getattr(dropout, _STOCK_RATE, dropout.p)
 
 
-def make_layer(model: nn.Module, site: Site, settings: DropAutConfig | None) -> AutoDropout:
-    """The site's layer. Without settings it drops exactly as the stock model does, and only holds a scale vector."""
-    own = min(stock_rate(model, site), 0.999)
-    holds_scale_only = settings is None
-    if settings is None:
+def _make_layer(model: nn.Module, site: Site, settings: DropAutConfig | None) -> LevelDropout:
+    own = min(stock_rate(model, site), MAX_RATE)
+    if settings is None or site.role == SCALE_ONLY:
         settings = DropAutConfig("fixed", rate=own)
     elif settings.rate is None and settings.mode != "paper" and own > 0:
         low, high = settings.constraint or (0.0, 1.0)
         settings = replace(settings, rate=min(max(own, low), high))
-    layer = build_layer(site.width, settings, site.dim)
-    layer.site, layer.holds_scale_only = site, holds_scale_only
+    layer: LevelDropout
+    if site.kind == ELEMENT:
+        layer = build_layer(site.width, settings, site.dim)
+    else:
+        layer = LevelDropout(site.kind, DEFAULT_RATE, steered=settings.variant != "fixed")
+    layer.site = site
     neighbour = _nearest_parameter(model, site.path)
     return layer if neighbour is None else layer.to(neighbour.device, neighbour.dtype)
 
 
-def install(model: nn.Module, sites: Sequence[Site], layers: Mapping[str, AutoDropout]) -> None:
-    """Install `layers`, which are keyed by site name. `sites` lists all the model's sites.
+def install(model: nn.Module, sites: Sequence[Site], settings: DropAutConfig | None) -> None:
+    """Give each of the model's sites the layer that its role asks for, unless it has one.
 
     A site that shares its stock dropout with a patched one, but is not patched itself, keeps the stock rate.
     """
-    for layer in list(layers.values())[1:]:
+    for site in sites:  # blocks may have been removed, which renumbers the others
+        if site.role != STOCK and isinstance(layer := lookup(model, layer_path(site)), LevelDropout):
+            layer.site = site
+    present = all_layers(model)
+    absent = [site for site in sites if site.role != STOCK and site.name not in present]
+    layers = {site.name: _make_layer(model, site, settings) for site in absent}
+    for layer in [layer for layer in layers.values() if isinstance(layer, AutoDropout)][1:]:
         layer.patience = None  # one warning about missing steering is enough
-    silenced = {site.dropout for site in sites if site.name in layers} - {None}
+    silenced = {site.dropout for site in absent} - {None}
     for site in sites:
         if site.name in layers:
             _place(model, site, layers[site.name])
@@ -103,36 +130,40 @@ def install(model: nn.Module, sites: Sequence[Site], layers: Mapping[str, AutoDr
         dropout.p = 0.0
 
 
-def attach(host: nn.Module, side: str, layer: nn.Module) -> None:
-    if not hasattr(host, SLOT):
-        host.register_forward_pre_hook(_drop_input) if side == "input" else host.register_forward_hook(_drop_output)
-    host.add_module(SLOT, layer.train(host.training))
+def attach(host: nn.Module, side: str, layer: nn.Module, slot: str = SLOT) -> None:
+    if not hasattr(host, slot) and side == "input":
+        _keep_handle(host, host.register_forward_pre_hook(partial(_drop_input, slot)))
+    elif not hasattr(host, slot):
+        _keep_handle(host, host.register_forward_hook(partial(_drop_output, slot)))
+    host.add_module(slot, layer.train(host.training))
+
+
+def _keep_handle(host: nn.Module, handle: Any) -> None:
+    """On the module itself, so that a copy of it has handles to its own hooks."""
+    vars(host).setdefault(_HOOKS, []).append(handle)
 
 
 def _place(model: nn.Module, site: Site, layer: nn.Module) -> None:
     host: Any = model.get_submodule(site.path)
     if site.calls == 1:
-        attach(host, site.side, layer)
+        attach(host, site.side, layer, slot_of(site.kind))
         return
     if not hasattr(host, SLOT):
         attach(host, site.side, CallOrder(site.calls, stock_rate(model, site)))
-        model.get_submodule(site.path.rpartition(".")[0]).register_forward_pre_hook(_restart_calls)
+        parent = model.get_submodule(site.path.rpartition(".")[0])
+        _keep_handle(parent, parent.register_forward_pre_hook(_restart_calls))
     host.dropaut.calls[site.call] = layer.train(host.training)
 
 
 def uninstall(model: nn.Module) -> None:
-    """Leave the stock model. A layer that was placed by hand becomes an `nn.Dropout` at its level."""
+    """Remove all that `install` added."""
     for module in list(model.modules()):
-        if SLOT in module._modules:
-            delattr(module, SLOT)
+        for slot in dict(module.named_children()).keys() & slots():
+            delattr(module, slot)
         if _STOCK_RATE in vars(module):
             module.p = vars(module).pop(_STOCK_RATE)
-        for hooks in (module._forward_pre_hooks, module._forward_hooks):
-            for key in [key for key, hook in hooks.items() if hook in (_drop_input, _drop_output, _restart_calls)]:
-                del hooks[key]
-    for path, layer in list(model.named_modules(remove_duplicate=False)):
-        if isinstance(layer, AutoDropout):
-            model.set_submodule(path, nn.Dropout(float(layer.level.sigmoid())).train(layer.training))
+        for handle in vars(module).pop(_HOOKS, ()):
+            handle.remove()
 
 
 def _nearest_parameter(model: nn.Module, path: str) -> Tensor | None:

@@ -1,24 +1,26 @@
 """What `from_pretrained` must not let pass, and what it must initialise, in a patched model."""
 
+import re
 import warnings
 from collections.abc import Collection
 from typing import Any
 
 from torch import nn
 
-from ..config import DropAutConfig
-from ..errors import DropAutError
-from ..layers import AutoDropout
+from ...errors import DropAutError
+from ...layers import AutoDropout, LevelDropout
+from ...layers.config import DropAutConfig
+from ...layers.element import INFERENCE_STAMP
+from ...sites.attach import SLOT
+from ...sites.resolve import backbone_path, lookup
 from .configs import came_with_checkpoint, read_record
-from .install import SLOT
-from .resolve import backbone_path, lookup
 
 _HEAD_DEPENDENT = ("pooler", "mask_token")  # backbone tensors that only some task heads build
 
 
 def finish_loading(model: Any, info: Any) -> None:
     """Check the tensors against a patched checkpoint, or start the sites afresh on a stock one."""
-    layers = {path: module for path, module in model.named_modules() if isinstance(module, AutoDropout)}
+    layers = {path: module for path, module in model.named_modules() if isinstance(module, LevelDropout)}
     ours = {f"{path}.{name}" for path, layer in layers.items() for name in layer.state_dict()}
     missing, resized = set(info.missing_keys), {key for key, *_ in info.mismatched_keys}
     stray = {key for key in info.unexpected_keys if _has_host(model, key)}
@@ -37,8 +39,8 @@ def finish_loading(model: Any, info: Any) -> None:
         if resized:  # the vectors were fitted to other weights
             new.add("scale")
         layer.reset_parameters(new)
-        if not layer.gate.is_meta:
-            layer.check_gate(layer.gate)
+        if isinstance(layer, AutoDropout) and not layer.level.is_meta:
+            layer.check_stamp(layer.get_buffer(INFERENCE_STAMP))
     if ours <= missing:
         warn_if_outputs_change(read_record(model.config).settings)
     info.missing_keys -= ours  # new sites on a stock checkpoint are what the user asked for
@@ -57,10 +59,10 @@ def warn_if_outputs_change(settings: DropAutConfig | None) -> None:
 
 def _has_host(model: Any, key: str) -> bool:
     """Whether the key is a site's, on a module that this model has. Another task head's site is not."""
-    host, slot, _ = key.partition(f".{SLOT}.")
+    host, *inside = re.split(rf"\.{SLOT}(?:_\w+)?\.", key)
     prefix = model.base_model_prefix
     paths = (host, host.removeprefix(f"{prefix}."), f"{prefix}.{host}")
-    return bool(slot) and any(not isinstance(lookup(model, path), nn.Identity | None) for path in paths)
+    return bool(inside) and any(not isinstance(lookup(model, path), nn.Identity | None) for path in paths)
 
 
 def _required(model: Any, missing: Collection[str]) -> list[str]:

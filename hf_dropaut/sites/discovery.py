@@ -10,13 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
 
 from ..batches import eval_mode, run
 from ..layers import AutoDropout
-from .install import SLOT
+from .attach import SLOT
 from .resolve import CHANNELS_FIRST, CONVOLUTIONS
-from .sites import HEAD, Site
+from .site import HEAD, Site, with_kinds
 
 _LINEAR_MAPS = (nn.Linear, *CONVOLUTIONS)
 _AFFINE_OUTPUTS = (*_LINEAR_MAPS, nn.LayerNorm, nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
@@ -45,9 +44,9 @@ class _Trace(TorchFunctionMode):
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
     ) -> Any:
         result = func(*args, **(kwargs or {}))
-        is_read = func is Tensor.__setitem__ or any(isinstance(leaf, Tensor) for leaf in tree_leaves(result))
+        is_read = func is Tensor.__setitem__ or bool(_tensors(result))
         if is_read and not self.inside_dropout:
-            self.reads.update(id(leaf) for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor))
+            self.reads.update(map(id, _tensors((args, kwargs))))
         return result
 
     def enter_dropout(self, module: nn.Module, args: tuple[Any, ...]) -> None:
@@ -130,7 +129,7 @@ def discover_sites(model: nn.Module, batch: Any) -> list[Site]:
     if classifier is not None and not any(site.head for site in sites):
         path, width = classifier.path, classifier.input.shape[-1]
         sites.append(Site(HEAD, len(sites), path, "input", width, sink=path, head=True, default=False))
-    return sites
+    return with_kinds(sites)
 
 
 def _watch(model: nn.Module, batch: Any) -> _Trace:
@@ -146,6 +145,11 @@ def _watch(model: nn.Module, batch: Any) -> _Trace:
         with trace:
             run(model, batch)
     return trace
+
+
+def _tensors(value: Any) -> list[Tensor]:
+    items = value.values() if isinstance(value, Mapping) else value if isinstance(value, tuple | list) else ()
+    return [value] if isinstance(value, Tensor) else [tensor for item in items for tensor in _tensors(item)]
 
 
 def _is_attention(x: Tensor) -> bool:

@@ -1,6 +1,7 @@
 """Turning an architecture's table row into the sites of one model."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -8,8 +9,8 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from ..errors import DropAutError
-from .sites import HEAD, Site, join
-from .table import TIMM_ROWS, TRANSFORMERS_ROWS, Blocks, Row, Rule
+from .site import HEAD, Site, join, with_kinds
+from .table import ROWS, Blocks, Row, Rule
 
 TIMM_WRAPPER = "timm_wrapper"
 CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
@@ -20,23 +21,29 @@ class _AbsentError(LookupError):
     """A path in the row does not exist in this model."""
 
 
-def table_sites(model: nn.Module) -> list[Site] | None:
+def table_sites(model: nn.Module, rows: Mapping[str, Row] = ROWS) -> list[Site] | None:
     """Every site of the model in forward order, or None if no row fits it."""
-    row, backbone, head_root = _row_of(model)
-    if row is None:
+    key, backbone, head_root = _locate(model)
+    if key not in rows:
         return None
-    sites: list[Site] = []
+    places: list[Site] = []
     try:
-        for rule, scope, name in _backbone_rules(model, row, backbone):
+        for rule, scope, name in _backbone_rules(model, rows[key], backbone):
             if not rule.optional or _exists(model, scope, rule.after or rule.before):
-                sites.append(_site(model, rule, scope, name, len(sites)))
+                places += [replace(_site(model, rule, scope, name), place=place) for place in rule.places]
     except _AbsentError:  # a variant of the architecture with other blocks
         return None
-    for rule in row.heads:
-        is_new = all(site.name != rule.name for site in sites)
+    for rule in rows[key].heads:
+        is_new = all(site.name != rule.name for site in places)
         if is_new and isinstance(lookup(model, join(head_root, rule.before or "")), nn.Linear):
-            sites.append(_site(model, rule, head_root, rule.name, len(sites)))
-    return sites
+            places.append(_site(model, rule, head_root, rule.name))
+    return with_kinds(places)
+
+
+def head_names(model: nn.Module) -> list[str]:
+    """The names of the sites that this architecture's task heads may have."""
+    row = ROWS.get(_locate(model)[0])
+    return list(dict.fromkeys(rule.name for rule in row.heads)) if row else []
 
 
 def required_table_sites(model: nn.Module) -> list[Site]:
@@ -62,16 +69,13 @@ def lookup(model: nn.Module, path: str) -> Any:
     return found
 
 
-def _row_of(model: Any) -> tuple[Row | None, str, str]:
+def _locate(model: Any) -> tuple[str, str, str]:
+    """The model's key in the table, the path of its backbone, and the path that its heads are relative to."""
     if not isinstance(model, PreTrainedModel):
-        return _timm_row(model), "", ""
+        return f"{type(model).__module__.partition('.')[0]}.{type(model).__name__}", "", ""
     if model.config.model_type == TIMM_WRAPPER:
-        return _timm_row(model.timm_model), "timm_model", "timm_model"
-    return TRANSFORMERS_ROWS.get(model.config.model_type), backbone_path(model), ""
-
-
-def _timm_row(model: nn.Module) -> Row | None:
-    return TIMM_ROWS.get(type(model).__name__) if type(model).__module__.startswith("timm.") else None
+        return _locate(model.timm_model)[0], "timm_model", "timm_model"
+    return model.config.model_type, backbone_path(model), ""
 
 
 def _backbone_rules(model: nn.Module, row: Row, backbone: str) -> Iterator[tuple[Rule, str, str]]:
@@ -102,7 +106,7 @@ def _choose(model: nn.Module, scope: str, options: str | None) -> str | None:
     return join(scope, last) if last else None
 
 
-def _site(model: nn.Module, rule: Rule, scope: str, name: str, order: int) -> Site:
+def _site(model: nn.Module, rule: Rule, scope: str, name: str) -> Site:
     path = _choose(model, scope, rule.after or rule.before) or ""
     dropout = _choose(model, scope, rule.dropout) or path
     sink = path if rule.before and not rule.feeds_block else None
@@ -116,7 +120,7 @@ def _site(model: nn.Module, rule: Rule, scope: str, name: str, order: int) -> Si
         width = _output_width(neighbour)
     return Site(
         name=name,
-        order=order,
+        order=0,
         path=path,
         side="input" if rule.before else "output",
         width=width,

@@ -10,7 +10,7 @@ from typing import Any
 
 from transformers import PreTrainedConfig
 
-from ..errors import DropAutError
+from ...errors import DropAutError
 from .record import Record
 
 MODEL_TYPE = "hf_dropaut"
@@ -35,7 +35,8 @@ class PatchedConfig:
         fields |= saved.pop(_GUARDED, {})
         for key in ("model_type", STOCK_TYPE):
             fields.pop(key, None)
-        self.dropaut = Record.from_dict(saved).to_dict()
+        Record.from_dict(saved)  # which checks it. An old version is migrated when a model is built.
+        self.dropaut = saved
         self.stock_class.__init__(self, **fields)
 
     def to_dict(self) -> dict[str, Any]:

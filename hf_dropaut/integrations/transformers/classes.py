@@ -5,11 +5,15 @@ from functools import cache
 from typing import Any
 
 import transformers
+from torch import nn
+from torch.nn.modules.module import register_module_module_registration_hook
 from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig, PreTrainedModel
 from transformers.conversion_mapping import get_checkpoint_conversion_mapping, register_checkpoint_conversion_mapping
 from transformers.models.auto import image_processing_auto, modeling_auto, tokenization_auto
 
-from .. import models
+from ... import models
+from ...layers import AutoDropout
+from ...sites.attach import SLOT, attach
 from .configs import MODEL_TYPE, PatchedConfig, forget_patch, stock_type_of, with_origin
 from .models import PatchedModel, building
 from .record import Record
@@ -66,7 +70,7 @@ def patched_config_class(stock: Any) -> Any:
     for mapping in (tokenization_auto.TOKENIZER_MAPPING, image_processing_auto.IMAGE_PROCESSOR_MAPPING):
         if stock in mapping:
             mapping.register(patched, mapping[stock], exist_ok=True)
-    PreTrainedModel.__new__ = staticmethod(_new_model)
+    _watch_new_children()
     return patched
 
 
@@ -85,16 +89,28 @@ def patched_model_class(stock: Any) -> Any:
     return patched
 
 
-def _new_model(cls: Any, *args: Any, **kwargs: Any) -> Any:
-    """Make `BertModel(patched_config)` a patched model: as a stock one it would drop the sites' tensors on loading.
+@cache
+def _watch_new_children() -> None:
+    register_module_module_registration_hook(_on_new_child)
 
-    Transformers has no hook for this, so it is set as `PreTrainedModel.__new__`. Other configs are unaffected,
-    and so is the backbone that a patched model builds inside itself.
+
+def _on_new_child(parent: nn.Module, name: str, child: nn.Module | None) -> None:
+    """PyTorch calls this whenever any module gets a child. It acts only on models with a patched config.
+
+    `BertModel(patched_config)` must be a patched model: as a stock one it would drop the sites' tensors on loading.
+    Transformers has no hook for that, so the class changes as the constructor adds its first child.
     """
-    config = args[0] if args else kwargs.get("config")
-    if isinstance(config, PatchedConfig) and not issubclass(cls, PatchedModel) and not building.get():
-        cls = patched_model_class(cls)
-    return object.__new__(cls)
+    if not isinstance(vars(parent).get("config"), PatchedConfig) or not isinstance(parent, PreTrainedModel):
+        return
+    if not (isinstance(parent, PatchedModel) or building.get()) and next(parent.children(), None) is None:
+        stock: Any = type(parent)
+        _set_class(parent, patched_model_class(stock))
+    # `model.classifier = nn.Linear(...)` keeps the head's site, but not a scale vector fitted to the old weights.
+    layer = getattr(dict(parent.named_children()).get(name), SLOT, None)
+    is_bare_linear = isinstance(child, nn.Linear) and not hasattr(child, SLOT)
+    if isinstance(layer, AutoDropout) and child is not None and is_bare_linear and layer.width == child.in_features:
+        layer.set_scale(None)
+        attach(child.train(layer.training), "input", layer)
 
 
 def patched_copy(config: Any, record: Record) -> Any:

@@ -8,31 +8,33 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from ..errors import DropAutError
+from ..integrations.transformers.classes import become_patched
+from ..integrations.transformers.configs import read_record
+from ..integrations.transformers.models import PatchedModel
 from ..layers import AutoDropout, named_layers
-from .classes import become_patched
-from .configs import read_record
-from .discovery import discover_sites
-from .install import SLOT, install, make_layer
-from .models import PatchedModel, describe_discovered, recorded_sites
-from .resolve import table_sites
-from .sites import Site, join, select
+from ..layers.kinds import ELEMENT
+from ..sites.attach import install, layer_path
+from ..sites.discovery import discover_sites
+from ..sites.resolve import table_sites
+from ..sites.site import SCALE_ONLY, Site, select
 
 
-def scale_layers(model: nn.Module, patterns: Sequence[str] | None, batch: Any) -> dict[str, AutoDropout]:
+def scale_layers(model: Any, patterns: Sequence[str] | None, batch: Any) -> dict[str, AutoDropout]:
     """The layers at the matching sites, or at the classifier's input. Those that are absent are installed."""
     if hasattr(model, "merge_and_unload"):
         raise DropAutError("This model has PEFT adapters. Fit scale vectors on model.merge_and_unload().")
-    known = recorded_sites(model) if isinstance(model, PatchedModel) else table_sites(model)
+    known = read_record(model.config).sites_of(model) if isinstance(model, PatchedModel) else table_sites(model)
     sites = known or _discover(model, batch)
-    chosen = select(sites, patterns) if patterns else _classifier_input(model, sites)
-    present = named_layers(model)
-    new = {site.name: make_layer(model, site, None) for site in chosen if site.name not in present}
+    candidates = [site for site in sites if site.kind == ELEMENT]
+    chosen = select(candidates, patterns) if patterns else _classifier_input(model, candidates)
+    new = {site.name for site in chosen} - named_layers(model).keys()
+    sites = [replace(site, role=SCALE_ONLY) if site.name in new else site for site in sites]
     if new and isinstance(model, PreTrainedModel):
         record = read_record(model.config)
-        record = replace(record, scale_sites=(*record.scale_sites, *new))
-        become_patched(model, record if known else replace(record, discovered=describe_discovered(model, sites)))
-    install(model, sites, new)
-    return {site.name: (present | new)[site.name] for site in chosen}
+        become_patched(model, replace(record, discovered=record.discovered or not known).describing(model, sites))
+    install(model, sites, None)
+    layers = named_layers(model)
+    return {site.name: layers[site.name] for site in chosen}
 
 
 def _discover(model: nn.Module, batch: Any) -> list[Site]:
@@ -61,7 +63,6 @@ def owner_of(model: nn.Module, layer: AutoDropout) -> nn.Module | None:
     site = layer.site
     if site is None:
         return None
-    inside = "" if site.side == "self" else SLOT if site.calls == 1 else f"{SLOT}.calls.{site.call}"
-    suffix = "." + join(site.path, inside)
+    suffix = "." + layer_path(site)
     path = "." + next(path for path, module in model.named_modules() if module is layer)
     return model.get_submodule(path.removesuffix(suffix)[1:]) if path.endswith(suffix) else None

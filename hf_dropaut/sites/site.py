@@ -1,12 +1,15 @@
-"""`Site`: one place in one model where dropout goes."""
+"""`Site`: one kind of dropout at one place in one model."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 
 from ..errors import DropAutError
+from ..layers.config import DropAutConfig
+from ..layers.kinds import ELEMENT, KINDS
 
 HEAD = "head"
+PATCHED, SCALE_ONLY, STOCK = "patched", "scale", "stock"
 
 
 @dataclass(frozen=True)
@@ -25,6 +28,10 @@ class Site:
         source: Modules and parameters whose sum is dropped, which can absorb a scale vector instead.
         head: Whether this is the classifier's input.
         default: Whether the site is patched when `sites` is None.
+        place: What the values are: "hidden" states, or the output of a residual "branch".
+        kind: A key of `layers.kinds.KINDS`.
+        role: "patched"; "scale" for a layer that drops as the stock model does and only holds a scale vector;
+            or "stock" for no layer.
     """
 
     name: str
@@ -40,31 +47,54 @@ class Site:
     source: tuple[str, ...] = ()
     head: bool = False
     default: bool = True
+    place: str = "hidden"
+    kind: str = ELEMENT
+    role: str = STOCK
 
     def matches(self, pattern: str) -> bool:
         return fnmatchcase(self.name, pattern) or (self.head and pattern == HEAD)
 
     def moved(self, old: str, new: str) -> "Site | None":
         """This site in a model whose backbone has the prefix `new` instead of `old`. None if it is outside."""
-        if not self.path.startswith(old):
-            return None
 
         def move(path: str | None) -> str | None:
             return new + path.removeprefix(old) if path and path.startswith(old) else None
 
+        if (path := move(self.path)) is None:
+            return None
+        name = move(self.name) if self.name.startswith(self.path) else self.name  # discovered sites go by their paths
+        source = tuple(filter(None, map(move, self.source)))
         return replace(
-            self,
-            name=move(self.name) or self.name,
-            path=new + self.path.removeprefix(old),
-            dropout=move(self.dropout),
-            sink=move(self.sink),
-            source=tuple(filter(None, map(move, self.source))),
-            head=False,
+            self, name=str(name), path=path, dropout=move(self.dropout), sink=move(self.sink), source=source, head=False
         )
 
 
 def join(*paths: str) -> str:
     return ".".join(filter(None, paths))
+
+
+def numbered(sites: Iterable[Site]) -> list[Site]:
+    return [replace(site, order=order) for order, site in enumerate(sites)]
+
+
+def with_kinds(places: Iterable[Site]) -> list[Site]:
+    """A site for each kind at each place that it goes. Element dropout has the name of its place."""
+    return numbered(
+        site
+        if name == ELEMENT
+        else Site(f"{site.name}.{name}", 0, site.path, site.side, site.width, site.dim, place=site.place, kind=name)
+        for site in places
+        for name, kind in KINDS.items()
+        if kind.place == site.place
+    )
+
+
+def with_roles(sites: Sequence[Site], settings: DropAutConfig | None, scale_sites: Collection[str] = ()) -> list[Site]:
+    patched = matching(sites, settings.sites) if settings else []
+    return [
+        replace(site, role=PATCHED if site in patched else SCALE_ONLY if site.name in scale_sites else STOCK)
+        for site in sites
+    ]
 
 
 def matching(sites: Sequence[Site], patterns: Sequence[str] | None) -> list[Site]:

@@ -1,0 +1,1 @@
+"""Patched Transformers classes, and how they save and load."""

@@ -1,0 +1,1 @@
+"""Sites as plain data, how they are found in a model, and how layers are attached to them."""
