@@ -29,23 +29,23 @@ _SAMPLE_ROWS = 200
 
 @dataclass(frozen=True)
 class Columns:
-    label: str
+    label: str  # empty if the task has none
     inputs: tuple[str, ...]  # one image column, or one or two text columns
     is_image: bool
 
     def in_table(self, table: Table) -> "Columns":
         """The same columns as another file spells them."""
         inputs = tuple(_find(table, name) for name in self.inputs)
-        return Columns(_find(table, self.label), inputs, self.is_image)
+        return Columns(self.label and _find(table, self.label), inputs, self.is_image)
 
 
-def infer_columns(table: Table, settings: DataSettings) -> Columns:
+def infer_columns(table: Table, settings: DataSettings, *, labelled: bool = True) -> Columns:
     """The columns that the flags name, and the others where only one reading is possible."""
     given = (settings.label_column, settings.image_column, settings.text_column, settings.text_pair_column)
     label, image, text, pair = (name and _find(table, name) for name in given)
     free = [name for name in _names(table) if name not in (label, image, text, pair)]
     sample = _sample(table)
-    label = label or _one(table, "label", _label_candidates(table, free, sample))
+    label = (label or _one(table, "label", _label_candidates(table, free, sample))) if labelled else ""
     free = [name for name in free if name != label]
     images = [name for name in free if isinstance(table.rows.features[name], Image) or _are_paths(sample[name])]
     if image or (images and not text and not pair):

@@ -18,7 +18,7 @@ SMALL_VALIDATION = 50
 
 @dataclass(frozen=True)
 class Split:
-    """Some rows of a table, with the class id of each."""
+    """Some rows of a table, with the label of each: a class id, or what the task's `Reader` makes of it."""
 
     table: Table
     columns: Columns
@@ -51,13 +51,26 @@ class Splits:
     classes: list[str]
 
 
-def load_splits(settings: DataSettings, seed: int) -> Splits:
+class Reader:
+    """What a task reads from a table. This one reads one class for each row."""
+
+    def columns(self, table: Table, settings: DataSettings) -> Columns:
+        return infer_columns(table, settings)
+
+    def classes(self, table: Table, columns: Columns) -> list[str]:
+        return classes_of(read_labels(table, columns.label), columns.label)
+
+    def labels(self, table: Table, columns: Columns, classes: list[str]) -> np.ndarray:
+        return read_labels(table, columns.label).ids(classes)
+
+
+def load_splits(settings: DataSettings, seed: int, reader: Reader | None = None) -> Splits:
     """Read and check the data. A missing validation or test split is carved from train, stratified by class."""
-    tables = load_tables(settings)
-    columns = infer_columns(tables["train"], settings)
-    train_labels = read_labels(tables["train"], columns.label)
-    classes = classes_of(train_labels, columns.label)
-    train = Split(tables["train"], columns, np.arange(len(tables["train"].rows)), train_labels.ids(classes))
+    tables, reader = load_tables(settings), reader or Reader()
+    table = tables["train"]
+    columns = reader.columns(table, settings)
+    classes = reader.classes(table, columns)
+    train = Split(table, columns, np.arange(len(table.rows)), reader.labels(table, columns, classes))
     total, held_out = len(train), {}
     for stream, (name, fraction, limit) in enumerate(
         [
@@ -66,7 +79,7 @@ def load_splits(settings: DataSettings, seed: int) -> Splits:
         ]
     ):
         rng = np.random.default_rng([seed, stream])
-        if given := _given_split(tables.get(name), columns, classes):
+        if given := _given_split(tables.get(name), columns, classes, reader):
             held_out[name] = sample(given, limit, rng)
         else:
             train, held_out[name] = carve(train, min(max(1, round(fraction * total)), limit or total), rng)
@@ -86,22 +99,31 @@ def load_splits(settings: DataSettings, seed: int) -> Splits:
 
 
 def _noisy(split: Split, share: float, classes: int, rng: np.random.Generator) -> Split:
+    if not share:
+        return split
+    if not classes or strata(split.labels) is not split.labels:
+        raise DropAutError("--label_noise needs one class for each row. Leave it out for this task.")
     drawn = rng.integers(classes, size=len(split), dtype=split.labels.dtype)
     return replace(split, labels=np.where(rng.random(len(split)) < share, drawn, split.labels))
 
 
-def _given_split(table: Table | None, columns: Columns, classes: list[str]) -> Split | None:
+def _given_split(table: Table | None, columns: Columns, classes: list[str], reader: Reader) -> Split | None:
     if table is None:
         return None
     columns = columns.in_table(table)
-    if is_unlabelled(table, columns.label):
+    if columns.label and is_unlabelled(table, columns.label):
         return None
-    return Split(table, columns, np.arange(len(table.rows)), read_labels(table, columns.label).ids(classes))
+    return Split(table, columns, np.arange(len(table.rows)), reader.labels(table, columns, classes))
+
+
+def strata(labels: np.ndarray) -> np.ndarray:
+    """Class ids as they are. Any other labels count as one class."""
+    return labels if labels.ndim == 1 and labels.dtype.kind == "i" else np.zeros(len(labels), np.int64)
 
 
 def stratified_order(labels: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     """A random order that starts with one row of each class. After that, any prefix or suffix is stratified."""
-    shuffled = rng.permutation(len(labels))
+    labels, shuffled = strata(labels), rng.permutation(len(labels))
     by_class = shuffled[np.argsort(labels[shuffled], kind="stable")]
     counts = np.bincount(labels)
     rank = np.arange(len(labels)) - np.repeat(counts.cumsum() - counts, counts)
@@ -117,7 +139,7 @@ def sample(split: Split, limit: int | None, rng: np.random.Generator) -> Split:
 
 def carve(split: Split, size: int, rng: np.random.Generator) -> tuple[Split, Split]:
     """What is left, and `size` held-out rows. Every class keeps a row."""
-    size = min(size, len(split) - len(np.unique(split.labels)))
+    size = min(size, len(split) - len(np.unique(strata(split.labels))))
     if size < 1:
         raise DropAutError(
             f"{split.table.origin} has too few rows to hold any out. "

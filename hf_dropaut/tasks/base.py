@@ -36,12 +36,18 @@ class Task(ABC):
     noun: str  # what its model is called
     verb: str  # and what that does to its inputs
     heads: Mapping[str, Head]  # by "texts" or "images"
-    metrics: Mapping[str, Metric]  # the first is the headline, and one is "log_loss"
+    metrics: Mapping[str, Metric]  # the first is the headline
+    loss_metric = "log_loss"  # the one among them that training lowers
     has_classes = False  # one class for each example, which scale vectors and Monte Carlo scores need
 
     @property
     def headline(self) -> str:
         return next(iter(self.metrics))
+
+    def merit(self, scores: Mapping[str, float], metric: str = "accuracy") -> tuple[float, float]:
+        """Higher is better: by `metric`, or by the headline if the task lacks that, and then by the loss."""
+        name = self.loss_metric if metric == "loss" else metric if metric in self.metrics else self.headline
+        return scores[name] if self.metrics[name].higher_is_better else -scores[name], -scores[self.loss_metric]
 
     def head(self, config: Any, is_image: bool) -> Head:
         inputs = "images" if is_image else "texts"
