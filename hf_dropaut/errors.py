@@ -1,6 +1,7 @@
 """The exceptions that the command line reports in one line."""
 
 from collections.abc import Collection
+from numbers import Integral
 
 
 class DropAutError(ValueError):
@@ -18,3 +19,9 @@ class TrainingStoppedError(RuntimeError):
 def check_choice(name: str, value: object, choices: Collection[str]) -> None:
     if value not in tuple(choices):
         raise DropAutError(f"{name}={value!r} is unknown. Choose from {', '.join(choices)}.")
+
+
+def check_count(name: str, value: object) -> None:
+    """None, or a whole number from 1."""
+    if value is not None and not (isinstance(value, Integral) and int(value) >= 1):
+        raise DropAutError(f"{name}={value!r}: use a whole number, 1 or more.")

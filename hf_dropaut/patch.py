@@ -15,11 +15,13 @@ from .integrations.transformers.configs import PatchedConfig
 from .integrations.transformers.loading import warn_if_outputs_change
 from .integrations.transformers.record import Record
 from .layers import all_layers
-from .layers.config import NETWORK_VARIANTS, DropAutConfig
+from .layers.config import NETWORK_VARIANTS, DropAutConfig, checked_kinds
+from .layers.kinds import ELEMENT
 from .sites.attach import install
 from .sites.discovery import discover_sites
+from .sites.families import family_of
 from .sites.resolve import TIMM_WRAPPER, head_names, required_table_sites, table_sites
-from .sites.site import Site, select, with_roles
+from .sites.site import Site, check_kinds, chosen_sites, select, with_roles
 from .sites.table import ROWS
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -47,12 +49,17 @@ def patch_model(
     _check_unwrapped(model)
     is_discovered = example_inputs is not None and table_sites(model) is None
     sites = discover_sites(model, example_inputs) if is_discovered else required_table_sites(model)
-    if not select(sites, settings.sites):
+    select(sites, settings.sites)
+    family = family_of(model)
+    chosen = chosen_sites(sites, settings, family)
+    if settings.kinds is not None:
+        check_kinds(checked_kinds(settings.kinds), chosen)
+    elif not chosen or (settings.sites is None and all(site.kind != ELEMENT for site in chosen)):
         raise DropAutError(
             f"{type(model).__name__} ran no nn.Dropout module that can be patched. Add nn.Dropout or "
             "hf_dropaut.BottleneckDropAut layers where you want dropout, or pass sites=['head'] for the last Linear."
         )
-    sites = with_roles(sites, settings)
+    sites = with_roles(sites, settings, family)
     if getattr(model, "name_or_path", ""):
         warn_if_outputs_change(settings)
     if isinstance(model, PreTrainedModel):

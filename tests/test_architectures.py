@@ -78,7 +78,7 @@ def test_the_backbone_loads_from_a_classifier(name, tmp_path):
     model = as_if_trained(patched(name))
     model.save_pretrained(tmp_path)
     saved, loaded = model.base_model.state_dict(), AutoModel.from_pretrained(tmp_path).base_model.state_dict()
-    shared = [key for key in loaded if "pooler" not in key]
+    shared = [key for key in loaded if "pooler" not in key and "dropaut_token" not in key]
     assert any("dropaut" in key for key in shared)
     assert all(torch.equal(loaded[key], saved[key]) for key in shared)
 

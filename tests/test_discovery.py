@@ -41,7 +41,7 @@ def convnet():
 def test_one_pass_finds_what_runs_how_often_and_how_wide(example):
     model = hd.patch_model(Mixed(), example_inputs=example)
     assert {name: layer.width for name, layer in named_layers(model).items()} == {"shared.0": 16, "shared.1": 24}
-    assert hd.drop_rates(model) == pytest.approx({"shared.0": 0.3, "shared.1": 0.3})
+    assert hd.drop_rates(model) == pytest.approx({"input": 0, "shared.0": 0.3, "shared.1": 0.3})
     assert (model.on_attention.p, model.unused.p) == (0.2, 0.2)
 
 
@@ -75,7 +75,7 @@ def test_pytorchs_own_transformer():
 def test_attention_probabilities_of_a_transformers_model_are_left_alone():
     model = build("electra")
     model.set_attn_implementation("eager")
-    sites = hd.drop_rates(hd.patch_model(model, example_inputs=batch_of("electra")))
+    sites = named_layers(hd.patch_model(model, example_inputs=batch_of("electra")))
     assert len(sites) == 7
     assert not any("self.dropout" in site for site in sites)
 
@@ -154,7 +154,7 @@ def test_layers_placed_by_hand_can_be_scaled_and_exported():
 
 def test_patched_models_inside_a_plain_module():
     towers = nn.ModuleDict({name: as_if_trained(hd.patch_model(build("bert"))) for name in ("left", "right")})
-    assert len(hd.drop_rates(towers)) == 12
+    assert len(named_layers(towers)) == 12
     torch.testing.assert_close(
         logits(hd.export_plain(towers).left, batch_of("bert")), logits(towers.left, batch_of("bert"))
     )

@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 import timm
 import torch
-from peft import PeftModel, get_peft_model_state_dict
+from peft import LoraConfig, PeftModel, get_peft_model, get_peft_model_state_dict
 from safetensors.torch import load_file, load_model
 from torch import nn
 from transformers import AutoModelForImageClassification, AutoModelForSequenceClassification, Trainer, TrainingArguments
@@ -115,13 +115,34 @@ def test_a_half_finished_run_ends_as_it_would_have(tmp_path, recipe):
     assert results["test_log_loss"] == pytest.approx(expected["test_log_loss"], abs=1e-3)
 
 
-def test_a_trainers_checkpoint_ends_as_it_would_have(tmp_path):
+def resumed_trainer(folder, settings, gain):
     rows = [{"input_ids": torch.tensor([1, 3 + i % 9, 3 + i % 7, 2]), "labels": i % 2} for i in range(48)]
-    model = hd.patch_model(AutoModelForSequenceClassification.from_pretrained(FIRST / "adapter/base"))
-    arguments = TrainingArguments(tmp_path, max_steps=20, save_steps=8, learning_rate=0.01, use_cpu=True)
-    trainer = Trainer(model, arguments, train_dataset=rows[:32], callbacks=[hd.DropAutCallback(rows[32:])])
+    model = hd.patch_model(AutoModelForSequenceClassification.from_pretrained(FIRST / "adapter/base"), **settings)
+    arguments = TrainingArguments(folder, max_steps=20, save_steps=8, learning_rate=0.01, use_cpu=True)
+    trainer = Trainer(model, arguments, train_dataset=rows[:32], callbacks=[hd.DropAutCallback(rows[32:], gain=gain)])
     trainer.train(resume_from_checkpoint=str(FIRST / "trainer/checkpoint-8"))
-    assert_as_expected(model, FIRST / "trainer", tolerance=1e-3)
+    return trainer
+
+
+def test_a_trainers_checkpoint_ends_as_it_would_have(tmp_path):
+    assert_as_expected(resumed_trainer(tmp_path, {"kinds": "element"}, 1.6).model, FIRST / "trainer", tolerance=1e-3)
+
+
+def test_a_trainers_checkpoint_resumes_under_todays_defaults(tmp_path):
+    trainer = resumed_trainer(tmp_path, {}, None)
+    assert {int(state["step"]) for state in trainer.optimizer.state.values()} == {20}
+    loaded = AutoModelForSequenceClassification.from_pretrained(tmp_path / "checkpoint-20")
+    assert_same_tensors(loaded.state_dict(), trainer.model.state_dict())
+    assert loaded.state_dict().keys() > weights_of(FIRST / "trainer/checkpoint-8").keys()
+
+
+def test_an_adapter_with_the_default_network_of_version_1_loads_whole(tmp_path):
+    first = get_peft_model(
+        hd.patch_model(build("bert"), variant="dropaut", kinds="element"), LoraConfig(task_type="SEQ_CLS")
+    )
+    as_if_trained(first, vectors=False).save_pretrained(tmp_path)
+    model = PeftModel.from_pretrained(hd.patch_model(build("bert")), tmp_path)
+    assert_holds(get_peft_model_state_dict(model), load_file(tmp_path / "adapter_model.safetensors"))
 
 
 def test_a_comparisons_runs_are_reused(tmp_path, monkeypatch):

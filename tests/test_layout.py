@@ -59,7 +59,7 @@ def test_released_import_paths_work(module, names):
 
 def test_a_new_kind_is_one_entry(monkeypatch, tmp_path):
     monkeypatch.setitem(kinds.KINDS, "column", kinds.Kind("branch", lambda shape: shape[-1:]))
-    model, batch = hd.patch_model(build("bert"), sites="*.column"), batch_of("bert")
+    model, batch = hd.patch_model(build("bert"), kinds="column"), batch_of("bert")
     layer = all_layers(model)["blocks.1.mlp.column"].train()
     layer.set_rate(0.5)
     assert set(layer(torch.ones(2, 7, 32)).mean((0, 1)).tolist()) == {0, 2}

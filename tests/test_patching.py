@@ -9,7 +9,7 @@ from torch import nn
 import hf_dropaut as hd
 from helpers import assert_same_tensors
 from hf_dropaut.layers import named_layers
-from zoo import as_if_trained, batch_of, build, config_of, logits, loss_of
+from zoo import as_if_trained, batch_of, build, config_of, element_rates, logits, loss_of
 
 SITES = ["embeddings", "blocks.0.attention", "blocks.0.mlp", "blocks.1.attention", "blocks.1.mlp", "head"]
 HEADS = [
@@ -32,7 +32,7 @@ def test_any_task_head_or_none(name, class_name, has_head, tmp_path):
     cls = getattr(transformers, class_name)
     model = hd.patch_model(cls(config_of(name)))
     assert isinstance(model, cls)
-    assert list(hd.drop_rates(model)) == (SITES if has_head else SITES[:-1])
+    assert list(named_layers(model)) == (SITES if has_head else SITES[:-1])
     as_if_trained(model).save_pretrained(tmp_path)
     assert_same_tensors(type(model).from_pretrained(tmp_path).state_dict(), model.state_dict())
 
@@ -49,10 +49,10 @@ def test_a_patched_config_builds_what_patch_model_does(name):
 
 
 def test_sites_start_at_their_own_rate_or_at_a_tenth():
-    rates = hd.drop_rates(hd.patch_model(build("bert", hidden_dropout_prob=0.2, classifier_dropout=0.6)))
+    rates = element_rates(hd.patch_model(build("bert", hidden_dropout_prob=0.2, classifier_dropout=0.6)))
     assert rates == pytest.approx(dict.fromkeys(SITES, 0.2) | {"head": 0.6})
-    assert hd.drop_rates(hd.patch_model(build("vit"))) == pytest.approx(dict.fromkeys(SITES, 0.1))
-    assert hd.drop_rates(hd.patch_model(build("vit"), rate=0.7)) == pytest.approx(dict.fromkeys(SITES, 0.7))
+    assert element_rates(hd.patch_model(build("vit"))) == pytest.approx(dict.fromkeys(SITES, 0.1))
+    assert element_rates(hd.patch_model(build("vit"), rate=0.7)) == pytest.approx(dict.fromkeys(SITES, 0.7))
     assert max(hd.drop_rates(hd.patch_model(build("bert"), constraint=(0, 0.05))).values()) == pytest.approx(0.05)
 
 
@@ -143,7 +143,7 @@ def test_a_bare_model_still_returns_hidden_states():
 
 
 def test_a_new_classifier_keeps_the_heads_site():
-    model = hd.patch_model(build("vit"))
+    model = hd.patch_model(build("vit"), variant="dropaut")
     model.classifier = nn.Linear(32, 7)
     loss_of(model.train(), batch_of("vit")).backward()
     assert named_layers(model)["head"].bias.grad.any()

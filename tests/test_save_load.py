@@ -94,8 +94,8 @@ def test_a_named_class_loads_whole_with_the_saved_config(tmp_path, cls):
 @pytest.mark.parametrize(
     ("then", "now", "message"),
     [
-        ({"scaling": "test"}, {}, "saved with scaling='test'"),
-        ({}, {"scaling": "test"}, "saved with scaling='train'"),
+        ({"scaling": "test"}, {"variant": "dropaut"}, "saved with scaling='test'"),
+        ({"variant": "dropaut"}, {"scaling": "test"}, "saved with scaling='train'"),
         ({"scaling": "test"}, {"scaling": "test", "constraint": (0, 0.2)}, r"constraint=\(0.01, 0.8\)"),
         ({}, {"sites": "head"}, "sites that this config lacks"),
         ({"sites": "head"}, {}, "Tensors are missing"),

@@ -1,59 +1,53 @@
-import math
+import json
 
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 from torch import nn
 
 import hf_dropaut as hd
+from hf_dropaut.layers import all_layers
+from hf_dropaut.layers.kinds import UNLISTED_TOP
 from zoo import as_if_trained, batch_of, build
 
 
-def test_an_update_follows_the_rule():
-    layer = hd.DropAut(4, rate=0.2)
-    hd.RateSteering(layer).update(1.0, torch.tensor(3.0, requires_grad=True))
-    assert layer.level.item() == pytest.approx(math.log(0.2 / 0.8) + 1.6 * ((3 - 1) / (3 + 1) - 0.07))
-
-
-@given(st.lists(st.tuples(st.floats(width=32), st.floats(width=32)), max_size=40))
-def test_no_losses_take_the_level_out_of_range(losses):
-    layer = hd.DropAut(4, constraint=(0.05, 0.3))
-    steering = hd.RateSteering(layer)
-    for pair in losses:
-        steering.update(*pair)
-        assert 0.05 - 1e-6 <= layer.level.sigmoid() <= 0.3 + 1e-6
-
-
-@pytest.mark.parametrize("losses", [(math.nan, 1), (1, math.inf), (math.inf, 1), (0, 0)])
-def test_unusable_losses_are_skipped(losses):
-    layer = hd.DropAut(4)
-    hd.RateSteering(layer).update(*losses)
-    assert layer.level.sigmoid().item() == pytest.approx(0.1)
-
-
-@pytest.mark.parametrize("constraint", [None, (0.0, 1.0)])
-def test_the_level_does_not_wind_up(constraint):
-    layer = hd.DropAut(4, constraint=constraint)
-    steering = hd.RateSteering(layer)
-    for push in [(0.0, 1.0), (1.0, 0.0)]:
-        for _ in range(200):
-            steering.update(*push)
-        at_the_bound = layer.level.item()
-        steering.update(*reversed(push))
-        assert layer.level.item() - at_the_bound == pytest.approx(1.6 * (push[0] - push[1] - 0.07), abs=1e-5)
-
-
-@pytest.mark.parametrize(
-    ("sites", "options", "ceiling"),
-    [(1, {}, 0.8), (8, {}, 0.5), (24, {}, 0.25), (24, {"rate": 0.4}, 0.4), (24, {"constraint": (0, 0.6)}, 0.6)],
-)
-def test_deeper_models_get_a_lower_ceiling(sites, options, ceiling):
-    model = nn.Sequential(*(hd.DropAut(4, **options) for _ in range(sites)))
-    steering = hd.RateSteering(model)
-    for _ in range(10):
+def overfitting(model, updates=60, **options):
+    steering = hd.RateSteering(model, **options)
+    for _ in range(updates):
         steering.update(0.1, 2.0)
-    assert list(hd.drop_rates(model).values()) == pytest.approx([ceiling] * sites)
+    return steering
+
+
+def test_one_strength_sets_every_kind():
+    model = hd.patch_model(build("bert"), kinds={"element": 0.2, "token": 0.5, "path": None})
+    steering = overfitting(model, 10)
+    assert 0.2 < steering.strength < 1
+    tops = {"element": 0.2, "token": 0.5, "path": UNLISTED_TOP}
+    for layer in all_layers(model).values():
+        assert layer.rate == pytest.approx(steering.strength * tops[layer.kind])
+
+
+def test_steering_starts_at_0_or_where_it_was_left_or_at_the_given_rate():
+    model = hd.patch_model(build("bert"))
+    assert hd.RateSteering(model).strength == 0
+    assert max(hd.drop_rates(model).values()) == pytest.approx(0.01)
+    assert hd.RateSteering(model).strength == 0
+    left = overfitting(model, 10).strength
+    assert hd.RateSteering(model).strength == pytest.approx(left)
+    hd.RateSteering(given := hd.patch_model(build("bert"), rate=0.15))
+    assert hd.drop_rates(given)["head"] == pytest.approx(0.15)
+
+
+def test_a_constraint_bounds_element_dropout():
+    overfitting(model := hd.patch_model(build("bert"), constraint=(0.05, 0.1)))
+    assert hd.drop_rates(model)["head"] == pytest.approx(0.1)
+
+
+def test_the_saved_state_goes_on_as_the_controller_would_have():
+    first, second = overfitting(hd.DropAut(4), 7), hd.RateSteering(hd.DropAut(4))
+    second.load_state_dict(json.loads(json.dumps(first.state_dict())))
+    for steering in (first, second):
+        steering.update(0.3, 0.25)
+    assert first.history == second.history
 
 
 @pytest.mark.parametrize("settings", [hd.DropAutConfig("fixed"), hd.DropAutConfig.paper()])

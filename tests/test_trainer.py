@@ -14,12 +14,10 @@ def rows(name, start, stop):
     return [{key: value[index] for key, value in batch.items()} for index in range(start, stop)]
 
 
-def rate_after_equal_losses(updates):
-    layer = hd.DropAut(4, rate=0.1)
-    steering = hd.RateSteering(layer)
-    for _ in range(updates):
-        steering.update(1.0, 1.0)
-    return float(layer.level.sigmoid())
+def losses_of(trainer):
+    """Each update's held-out loss over its training loss."""
+    history = trainer.state.stateful_callbacks["hf_dropaut"]["history"]
+    return [entry["held_out_loss"] / entry["loss"] for entry in history]
 
 
 class Counting(list):
@@ -65,7 +63,7 @@ def test_both_losses_are_on_one_scale(tmp_path, options):
     """With nothing learned, held-out and training loss are equal, whatever the smoothing or the accumulation."""
     trainer = trainer_of(tmp_path, learning_rate=0.0, **options)
     trainer.train()
-    assert hd.drop_rates(trainer.model)["head"] == pytest.approx(rate_after_equal_losses(4), abs=0.008)
+    assert losses_of(trainer) == pytest.approx([1, 1, 1, 1, 1], abs=0.12)
     assert trainer.state.log_history[0]["loss"] == pytest.approx(1.1, abs=0.15)
 
 
@@ -73,8 +71,11 @@ def test_a_language_model_with_accumulation_and_smoothing(tmp_path):
     data = [{"input_ids": row["input_ids"], "labels": row["input_ids"]} for row in rows("gpt2", 1, 40)]
     model = hd.patch_model(build("gpt2", AutoModelForCausalLM))
     options = {"learning_rate": 0.0, "gradient_accumulation_steps": 2, "label_smoothing_factor": 0.1}
-    trainer_of(tmp_path, "gpt2", model, hd.DropAutCallback(data[16:]), {"train_dataset": data[:16]}, **options).train()
-    assert hd.drop_rates(model)["head"] == pytest.approx(rate_after_equal_losses(4), abs=0.008)
+    trainer = trainer_of(
+        tmp_path, "gpt2", model, hd.DropAutCallback(data[16:]), {"train_dataset": data[:16]}, **options
+    )
+    trainer.train()
+    assert losses_of(trainer) == pytest.approx([1, 1, 1, 1, 1], abs=0.05)
 
 
 def test_steering_reads_only_its_own_set(tmp_path):
@@ -82,7 +83,7 @@ def test_steering_reads_only_its_own_set(tmp_path):
     trainer_of(
         tmp_path, callback=hd.DropAutCallback(held_out, every=4), trainer_options={"eval_dataset": evaluation}
     ).train()
-    assert (held_out.reads, evaluation.reads) == (5 * 4, 0)
+    assert (held_out.reads, evaluation.reads) == (5 * 8, 0)
 
 
 def test_extra_columns_a_custom_loss_and_trackers(tmp_path):
@@ -98,7 +99,7 @@ def test_extra_columns_a_custom_loss_and_trackers(tmp_path):
     trainer = trainer_of(tmp_path, callback=callback)
     trainer.callback_handler.callbacks.insert(1, Tracker())  # where Trainer puts its integrations
     trainer.train()
-    assert tracked[:4] == pytest.approx([rate_after_equal_losses(updates) for updates in (1, 2, 3, 4)])
+    assert tracked[:4] == pytest.approx([0.01] * 4)
 
 
 @pytest.mark.parametrize(("name", "settings"), [("bert", {}), ("vit", {}), ("vit", {"scaling": "test"})])

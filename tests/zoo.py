@@ -110,5 +110,9 @@ def loss_of(model, batch):
     return torch.nn.functional.cross_entropy(logits_of(output), labels)
 
 
+def element_rates(model):
+    return {name: layer.rate for name, layer in named_layers(model).items()}
+
+
 def parameter_count(model):
     return sum(parameter.numel() for parameter in model.parameters())

@@ -13,7 +13,7 @@ from ..errors import DropAutError
 from ..integrations.transformers.classes import become_stock
 from ..layers import AutoDropout, named_layers
 from ..sites.attach import uninstall
-from ..sites.resolve import lookup, output_axis
+from ..sites.modules import lookup, output_axis
 from .scale_sites import owner_of
 
 Model = TypeVar("Model", bound=nn.Module)

@@ -2,7 +2,6 @@
 
 import inspect
 from collections.abc import Callable, Mapping
-from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -12,10 +11,10 @@ from torch.nn.functional import cross_entropy
 from transformers.trainer_callback import CallbackHandler, TrainerCallback
 
 from ..batches import class_scores, eval_mode, is_class_labels, labelled_rows, to_device
-from ..errors import DropAutError
+from ..errors import DropAutError, check_count
 from ..layers import all_layers
 from ..migrations import format_1
-from ..steering import STEERING_INTERVAL, Controller, drop_rates, held_out_size
+from ..steering import Controller
 
 _STATE_KEY = "hf_dropaut"
 
@@ -36,21 +35,23 @@ class DropAutCallback(TrainerCallback):
         held_out_dataset: Any,
         *,
         loss_fn: Callable[[Any, Tensor], Tensor] | None = None,
-        every: int = STEERING_INTERVAL,
+        every: int | None = None,
+        gain: float | None = None,
     ) -> None:
         if not _is_indexable(held_out_dataset):
             raise DropAutError(
                 "held_out_dataset must be one non-empty data set with a length, such as data['validation']."
             )
-        if not isinstance(every, int) or every < 1:
-            raise DropAutError(f"every={every!r}: use a whole number of steps, 1 or more.")
-        self.held_out, self.loss_fn, self.every = held_out_dataset, loss_fn, every
+        check_count("every", every)
+        self.held_out, self.loss_fn, self.every, self.gain = held_out_dataset, loss_fn, every, gain
         self._hook: Any = None
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **trainer: Any) -> None:
         self._model, self._args, self._loader = trainer["model"], args, trainer["train_dataloader"]
         _check_optimizer(self._model, trainer["optimizer"])
-        self._steering = Controller(all_layers(self._model).values(), every=self.every)
+        self._steering = Controller(
+            all_layers(self._model).values(), total_steps=state.max_steps, every=self.every, gain=self.gain
+        )
         saved = state.stateful_callbacks
         self._steering.load_state_dict(saved.get(_STATE_KEY) or format_1.callback_state(saved))
         inner = self._model.get_base_model() if hasattr(self._model, "get_base_model") else self._model  # under PEFT
@@ -72,7 +73,7 @@ class DropAutCallback(TrainerCallback):
 
     def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, float], **trainer: Any) -> None:
         if "loss" in logs:
-            logs["drop_rate"] = state.log_history[-1]["drop_rate"] = fmean(drop_rates(trainer["model"]).values())
+            logs["drop_rate"] = state.log_history[-1]["drop_rate"] = self._steering.drop_rate
 
     def on_train_end(self, args: Any, state: Any, control: Any, **trainer: Any) -> None:
         self._stop_watching()
@@ -105,7 +106,7 @@ class DropAutCallback(TrainerCallback):
         self._steering.advance(step, held_out_loss)
 
     def _loss_on(self, dataset: Any, rng: np.random.Generator) -> Tensor:
-        size = min(len(dataset), held_out_size(self._args.per_device_train_batch_size))
+        size = min(len(dataset), self._steering.held_out_size(self._args.per_device_train_batch_size))
         rows = [self._model_inputs(dataset[int(index)]) for index in rng.choice(len(dataset), size, replace=False)]
         batch = to_device(self._model, self._loader.collate_fn(rows))
         labels = batch.get("labels") if "labels" in self._arguments else batch.pop("labels", None)

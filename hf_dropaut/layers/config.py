@@ -2,12 +2,13 @@
 
 import math
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from numbers import Real
 from typing import Any, Self
 
 from ..errors import DropAutError, check_choice
+from .kinds import KINDS
 
 NETWORK_VARIANTS = ("dropaut", "units", "bottleneck")
 VARIANTS = (*NETWORK_VARIANTS, "level", "fixed")
@@ -18,16 +19,36 @@ DEFAULT_RATE = 0.1
 STEERED_RANGE = (0.01, 0.8)
 
 
+KindsChoice = str | Sequence[str] | Mapping[str, float | None]
+
+
+class _DefaultVariant(str):
+    """A variant that the user did not choose. It follows the other settings, and a file that is loaded."""
+
+
+DEFAULT_VARIANT = _DefaultVariant("level")
+
+
+class Kinds(dict[str, float | None]):
+    """Each chosen kind with its top rate, or with None for the family's."""
+
+    def __hash__(self) -> int:  # type: ignore[override]
+        return hash(frozenset(self.items()))
+
+
 @dataclass(frozen=True)
 class DropAutConfig:
     """Settings for `patch_model` and `patch_config`.
 
     Args:
-        variant: "dropaut" (a rate per token), "units" or "bottleneck" (a rate per token and unit),
-            "level" (steered, with no AD network) or "fixed" (ordinary dropout).
-        rate: The starting rate. None takes each site's own, or 0.1 where that is 0.
-        constraint: The range (c0, c1) that every rate stays in. None is (0.01, 0.8) when steered,
-            widened to hold `rate`, with a lower ceiling for deep models (see `RateSteering`); otherwise (0, 1).
+        variant: "level" (steered, with no AD network), "dropaut" (a rate per token), "units" or "bottleneck" (a rate
+            per token and unit), or "fixed" (ordinary dropout). Paper mode and test scaling default to "dropaut".
+        kinds: Kinds of dropout, as names or as a mapping to each one's rate at full strength. None takes those of
+            the architecture's family, or "element" alone for the fixed variant and in paper mode.
+        rate: The starting rate of element dropout. With None, steering starts from a strength of 0, and until
+            then a site has its own rate, or 0.1 where that is 0.
+        constraint: The range (c0, c1) that every rate of element dropout stays in. None is (0.01, 0.8) when
+            steered, widened to hold `rate`; otherwise (0, 1).
         reduction_ratio: How many times narrower than the site the bottleneck is.
         scaling: "train" divides by the keep rate while training, so inference is the identity.
             "test" multiplies by the input-dependent keep rate at inference.
@@ -35,8 +56,9 @@ class DropAutConfig:
         sites: Site names or globs, such as "blocks.*.mlp". None takes them all.
     """
 
-    variant: str = "dropaut"
+    variant: str = DEFAULT_VARIANT
     _: KW_ONLY
+    kinds: KindsChoice | None = None
     rate: float | None = None
     constraint: tuple[float, float] | None = None
     reduction_ratio: int = 16
@@ -50,6 +72,9 @@ class DropAutConfig:
         return cls(variant, **{"mode": "paper", "scaling": "test", **options})
 
     def __post_init__(self) -> None:
+        if self.has_default_variant:
+            needs_network = self.mode == "paper" or self.scaling == "test"
+            object.__setattr__(self, "variant", _DefaultVariant("dropaut") if needs_network else DEFAULT_VARIANT)
         check_choice("variant", self.variant, VARIANTS)
         check_choice("mode", self.mode, MODES)
         check_choice("scaling", self.scaling, SCALINGS)
@@ -63,6 +88,8 @@ class DropAutConfig:
         # Plain tuples and floats keep the settings hashable, and equal after a trip through JSON.
         if self.constraint is not None:
             object.__setattr__(self, "constraint", _checked_range(self.constraint))
+        if self.kinds is not None:
+            object.__setattr__(self, "kinds", checked_kinds(self.kinds))
         if self.sites is not None:
             object.__setattr__(self, "sites", checked_patterns(self.sites))
         if self.rate is not None:
@@ -78,14 +105,38 @@ class DropAutConfig:
         return float(rate)
 
     @property
+    def has_default_variant(self) -> bool:
+        return isinstance(self.variant, _DefaultVariant)
+
+    @property
+    def is_steered(self) -> bool:
+        return self.mode != "paper" and self.variant != "fixed"
+
+    @property
     def rate_range(self) -> tuple[float, float]:
         """`constraint`, or its default for these settings."""
         if self.constraint is not None:
             return self.constraint
-        if self.mode == "paper" or self.variant == "fixed":
+        if not self.is_steered:
             return (0.0, 1.0)
         low, high = STEERED_RANGE
         return (min(low, self.rate), max(high, self.rate)) if self.rate else (low, high)
+
+
+def checked_kinds(kinds: Any) -> Kinds:
+    names = [kinds] if isinstance(kinds, str) else kinds
+    if not isinstance(names, Mapping | Sequence | set | frozenset) or not names:
+        raise DropAutError(
+            f"kinds={kinds!r}: give names, as in ['element', 'token'], or rates, as in {{'token': 0.3}}."
+        )
+    chosen = Kinds()
+    for name in names:
+        check_choice("kinds", name, KINDS)
+        top = names[name] if isinstance(names, Mapping) else None
+        if top is not None and not (isinstance(top, Real) and 0 <= float(top) < 1):
+            raise DropAutError(f"kinds: the rate {top!r} of {name!r} must be from 0 up to, but not including, 1.")
+        chosen[name] = None if top is None else float(top)
+    return chosen
 
 
 def checked_patterns(sites: str | Sequence[str]) -> tuple[str, ...]:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..errors import DropAutError
-from . import fast, paper, reference
+from . import paper, reference
 from .config import DEFAULT_RATE, DropAutConfig
 from .kinds import ELEMENT
 from .level import LevelDropout
@@ -29,9 +29,10 @@ class AutoDropout(ScaleVector, LevelDropout):
         if not isinstance(width, int) or width < 1:
             raise DropAutError(f"width={width!r}: give the number of features. A drop rate goes in rate=.")
         is_paper, rate = settings.mode == "paper", DEFAULT_RATE if settings.rate is None else settings.rate
-        steered = not is_paper and settings.variant != "fixed"
-        super().__init__(ELEMENT, paper.STARTING_RATE if is_paper else rate, settings.rate_range, steered=steered)
+        rate = paper.STARTING_RATE if is_paper else rate
+        super().__init__(ELEMENT, rate, settings.rate_range, steered=settings.is_steered)
         self.width, self.dim, self.settings = width, dim, settings
+        self.top, self.is_rate_given = max(self.top, settings.rate or 0.0), settings.rate is not None
         self.paper, self.test_scaling = is_paper, settings.scaling == "test"
         self.register_buffer("scale", torch.ones(width, dtype=torch.float32))
         self.register_buffer(INFERENCE_STAMP, torch.tensor(self._stamp(), dtype=torch.float32))
@@ -82,11 +83,6 @@ class AutoDropout(ScaleVector, LevelDropout):
     def _infer(self, x: Tensor) -> Tensor:
         return x
 
-    def _drop(self, x: Tensor) -> Tensor:
-        if torch.compiler.is_compiling():
-            return LevelDropout.forward(self, x)
-        return fast.RowRateDropout.apply(x.reshape(-1, x.shape[-1]), None, None, self.level, self.bounds).view(x.shape)
-
     def _stamp(self) -> list[float]:
         return [1.0 + self.paper, *self.bounds] if self.adapts_at_inference else [0.0, 0.0, 0.0]
 
@@ -114,3 +110,8 @@ def _before_loading(layer: AutoDropout, state_dict: dict[str, Tensor], prefix: s
     if prefix + INFERENCE_STAMP in state_dict:
         layer.check_stamp(state_dict[prefix + INFERENCE_STAMP])
     layer._scaled = None
+    shapes = {key.removeprefix(prefix): value.shape for key, value in state_dict.items() if key.startswith(prefix)}
+    if layer.settings.variant == "level" and shapes.get("weight") == (1, layer.width):
+        from .variants import add_network
+
+        add_network(layer)

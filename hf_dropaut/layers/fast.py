@@ -1,7 +1,7 @@
-"""Steered dropout with train scaling, as two hand-differentiated functions of a (tokens, width) matrix.
+"""Dropout with train scaling, differentiated by hand.
 
 With y = x * mask / keep, the mask gradient of `reference.drop` reduces to dy / dlogit = (y - x) / 2.
-Both functions store one byte per element for the mask, and per-unit rates are recomputed in backward.
+Each function stores one byte per element for the mask, and per-unit rates are recomputed in backward.
 
 Some operations look roundabout because the direct ones are 4 to 10 times slower on a CPU: `tanh`, `exp`, `square`,
 comparisons that write booleans, and casts from float to uint8 or from bool to float.
@@ -32,17 +32,37 @@ def _blocks(*matrices: Tensor) -> Iterator[tuple[Tensor, ...]]:
     return iter([matrices]) if rows >= tokens else zip(*(matrix.split(rows) for matrix in matrices), strict=True)
 
 
-class RowRateDropout(torch.autograd.Function):
-    """Dropout with one logit per row: `level + reference.token_offset(linear(x, weight, bias))`, or just `level`."""
+class _Masked(torch.autograd.Function):
+    """`x * kept * gain` in one pass. It is linear, so it is its own derivative."""
 
     @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, weight: Tensor | None, bias: Tensor | None, level: Tensor, bounds: Bounds
-    ) -> Tensor:
-        offset = None if weight is None else widen(linear(x, weight, bias))
-        logit = level.to(torch.promote_types(x.dtype, torch.float32))
-        rate = rate_of(logit if offset is None else logit + offset, bounds)
-        gain = (1 - rate).reciprocal_().expand(len(x), 1)
+    def forward(ctx: Any, x: Tensor, kept: Tensor, gain: float) -> Tensor:
+        ctx.save_for_backward(kept)
+        ctx.gain = gain
+        y = torch.empty_like(x).copy_(kept)
+        return torch.addcmul(x.new_zeros(()), x, y, value=gain, out=y)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return _Masked.apply(grad, *ctx.saved_tensors, ctx.gain), None, None
+
+
+def drop_elements(x: Tensor, rate: float) -> Tensor:
+    """Ordinary dropout. PyTorch's is one fused kernel on CUDA, but slow at drawing on a CPU."""
+    if not x.is_cpu:
+        return torch.nn.functional.dropout(x, rate)
+    kept = random_bits(x.shape, x.device).ge_(math.ceil(rate * STEPS + LOWEST - 0.5)).to(torch.uint8)
+    return _Masked.apply(x, kept, 1 / (1 - rate))
+
+
+class RowRateDropout(torch.autograd.Function):
+    """Dropout with one logit per row of a matrix: `level + reference.token_offset(linear(x, weight, bias))`."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, level: Tensor, bounds: Bounds) -> Tensor:
+        offset = widen(linear(x, weight, bias))
+        rate = rate_of(level.to(offset.dtype) + offset, bounds)
+        gain = (1 - rate).reciprocal_()
         kept = random_bits(x.shape, x.device).ge_(threshold(rate).ceil_().to(torch.int16)).to(torch.uint8)
         y = torch.empty_like(x)
         for x_part, kept_part, gain_part, y_part in _blocks(x, kept, gain, y):

@@ -1,32 +1,67 @@
 """The kinds of dropout. A kind is a mask shape at a place, and a new one is an entry in `KINDS`."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 
+import torch
 from torch import Tensor
 
 from .noise import sample_kept
 
-ELEMENT = "element"
+ELEMENT, TOKEN, PATH, INPUT = "element", "token", "path", "input"
+# The families of architectures; see `sites.families`.
+TEXT, LANGUAGE, PATCHES, CONVOLUTIONAL, DENSE = "text", "language", "patches", "convolutional", "dense"
+UNLISTED_TOP = 0.2  # for a kind that is asked for in a family that does not have it by default
 
 
 @dataclass(frozen=True)
 class Kind:
     """Attributes:
     place: Where in a model it goes; see `sites.Site`.
-    mask_shape: From the input's shape. Values that share an entry of the mask are dropped together.
+    mask_shape: From the shape of the input, with the features last. Values that share an entry are dropped together.
     rescaled: Whether what is kept is divided by the keep rate, which preserves the mean.
+    tops: The rate at full strength, for each family that has this kind by default.
     """
 
     place: str
     mask_shape: Callable[[Sequence[int]], Sequence[int]]
     rescaled: bool = True
+    tops: Mapping[str, float] = field(default_factory=dict)
 
 
-KINDS = {ELEMENT: Kind("hidden", tuple)}
+KINDS = {
+    # Srivastava et al. 2014
+    ELEMENT: Kind("hidden", tuple, tops={TEXT: 0.3, LANGUAGE: 0.35, PATCHES: 0.05, CONVOLUTIONAL: 0.1, DENSE: 0.5}),
+    # Word dropout, Iyyer et al. 2015. Rescaling would outweigh the position, which is added afterwards.
+    TOKEN: Kind("embedding", lambda shape: (*shape[:-1], 1), False, {TEXT: 0.7, LANGUAGE: 0.05, PATCHES: 0.7}),
+    # Stochastic depth, Huang et al. 2016
+    PATH: Kind(
+        "branch",
+        lambda shape: (shape[0], *[1] * (len(shape) - 1)),
+        tops={PATCHES: 0.1, CONVOLUTIONAL: 0.05},
+    ),
+    INPUT: Kind("input", tuple, tops={DENSE: 0.6}),
+}
 
 
-def drop(x: Tensor, rate: Tensor, kind: Kind) -> Tensor:
-    """Zero each part of `x` with probability `rate`, a tensor of one fp32 value."""
+def drop(x: Tensor, rate: Tensor, kind: Kind, spared: int = 0) -> Tensor:
+    """Zero each part of `x` with probability `rate`, a tensor of one fp32 value. The first `spared` tokens stay."""
     kept = sample_kept(kind.mask_shape(x.shape), rate)
+    if spared and x.ndim > 2:  # (batch, tokens, width)
+        kept[:, :spared] = True
     return (x * (kept / (1 - rate) if kind.rescaled else kept)).to(x.dtype)
+
+
+def remove_tokens(x: Tensor, rate: float, spared: int) -> Tensor:
+    """Token dropout that shortens the sequence (PatchDropout, Liu et al. 2022), for tokens that carry their position.
+
+    Every example keeps its first `spared` tokens and equally many of the others, in their order.
+    """
+    batch, tokens, width = x.shape
+    kept = spared + max(1, round((1 - rate) * (tokens - spared)))
+    if kept >= tokens:
+        return x
+    keys = torch.rand(batch, tokens, device=x.device)
+    keys[:, :spared] = 2
+    positions = keys.topk(kept, sorted=False).indices.sort().values  # (batch, kept)
+    return x.gather(1, positions[..., None].expand(-1, -1, width))

@@ -8,11 +8,12 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from .kinds import KINDS, drop
+from .fast import drop_elements
+from .kinds import DENSE, KINDS, UNLISTED_TOP, drop, remove_tokens
 from .noise import MAX_RATE
 from .reference import rate_of
 
-PATIENCE = 500  # training passes without steering before the warning
+PATIENCE = 100  # training passes without steering before the warning
 
 
 def logit(rate: float) -> float:
@@ -20,36 +21,66 @@ def logit(rate: float) -> float:
 
 
 class LevelDropout(nn.Module):
-    """The identity at inference. Its one tensor is the buffer `level`, the logit of the rate, always in fp32."""
+    """The identity at inference. Its one tensor is the buffer `level`, the logit of the rate, always in fp32.
+
+    Attributes:
+        top: The rate at full strength.
+        dim: The feature axis.
+        spared: How many tokens at the start are never dropped.
+        shortens: Whether dropped tokens leave the sequence. Compiled code needs fixed shapes, and zeroes them.
+        is_rate_given: Whether the user chose the starting rate, so that steering starts from there.
+    """
 
     level: Tensor
+    dim, spared, shortens, is_rate_given = -1, 0, False, False
 
     def __init__(self, kind: str, rate: float, bounds: tuple[float, float] = (0.0, 1.0), *, steered: bool) -> None:
         super().__init__()
-        self.kind, self.steered = kind, steered
+        self.kind, self.steered, self.top = kind, steered, KINDS[kind].tops.get(DENSE, UNLISTED_TOP)
         self.bounds = (min(bounds[0], MAX_RATE), min(bounds[1], MAX_RATE))
         self.starting_rate = self.clamped(rate)
         self.site: Any = None  # set by `sites.attach`
         self.patience: int | None = PATIENCE if steered else None
         self.register_buffer("level", torch.tensor([logit(self.starting_rate)], dtype=torch.float32))
+        self._known_rate: float | None = self.starting_rate  # so that nothing has to wait for a device
+        self.register_load_state_dict_pre_hook(_before_loading)
 
     def clamped(self, rate: float) -> float:
         return min(max(rate, self.bounds[0]), self.bounds[1])
 
     @property
     def rate(self) -> float:
-        return float(rate_of(self.level, self.bounds))
+        if self._known_rate is None or self.level.is_cpu:
+            self._known_rate = float(rate_of(self.level.float(), self.bounds))
+        return self._known_rate
 
     def set_rate(self, rate: float) -> None:
-        self.level.fill_(logit(self.clamped(rate)))
+        if self.level.dtype != torch.float32:  # FSDP's mixed precision casts buffers without `_apply`
+            self.level = self.level.float()
+        self._known_rate = self.clamped(rate)
+        self.level.fill_(logit(self._known_rate))
 
     def reset_parameters(self, names: Collection[str] | None = None) -> None:
         """Initialise the named tensors, or all of them."""
         if names is None or "level" in names:
             self.set_rate(self.starting_rate)
+        else:
+            self._known_rate = None
 
     def forward(self, x: Tensor) -> Tensor:
-        return drop(x, rate_of(self.level, self.bounds), KINDS[self.kind]) if self.training else x
+        return self._drop(x) if self.training else x
+
+    def _drop(self, x: Tensor) -> Tensor:
+        if not torch.compiler.is_compiling():
+            if not (rate := self.rate):
+                return x
+            if self.shortens:
+                return remove_tokens(x, rate, self.spared)
+            if KINDS[self.kind].mask_shape is tuple:
+                return drop_elements(x, rate)
+        features = x.movedim(self.dim, -1)
+        chance = rate_of(self.level.to(x.device), self.bounds)
+        return drop(features, chance, KINDS[self.kind], self.spared).movedim(-1, self.dim)
 
     def remind_to_steer(self) -> None:
         """Count one training pass, and warn once if many go by with no steering."""
@@ -74,3 +105,10 @@ class LevelDropout(nn.Module):
 
     def extra_repr(self) -> str:
         return repr(self.kind) + ("" if self.level.is_meta else f", rate={self.rate:.4f}")
+
+
+def _before_loading(layer: LevelDropout, state_dict: dict[str, Tensor], prefix: str, *_: Any) -> None:
+    """A file that lacks the whole layer was saved before it became a default. The layer is the identity there."""
+    layer._known_rate = None
+    if layer.site is not None and layer.site.optional and not any(key.startswith(prefix) for key in state_dict):
+        state_dict.update(layer.state_dict(prefix=prefix))

@@ -19,6 +19,8 @@ def random_bits(shape: Sequence[int], device: torch.device) -> Tensor:
     """Uniform int16 values. One 64-bit draw yields four of them, and drawing is most of dropout's cost on a CPU."""
     if torch.compiler.is_compiling():
         return torch.randint(LOWEST, -LOWEST, shape, device=device)
+    if device.type != "cpu":  # MPS refuses to draw from all of int64
+        return torch.randint(LOWEST, -LOWEST, shape, device=device, dtype=torch.int16)
     count = math.prod(shape)
     words = torch.empty((count + 3) // 4, dtype=torch.int64, device=device).random_(-(1 << 63), None)
     return words.view(torch.int16)[:count].view(shape)

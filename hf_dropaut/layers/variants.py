@@ -6,6 +6,7 @@ LoRA's "all-linear") leave them alone.
 
 import math
 from collections.abc import Collection
+from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
@@ -164,6 +165,13 @@ class BottleneckDropAut(_PerUnitDropout):
 
     def _features(self, x: Tensor) -> Tensor:
         return linear(x, self.hidden_weight.to(x.dtype), self.hidden_bias.to(x.dtype)).relu()  # eq. 14
+
+
+def add_network(layer: AutoDropout) -> None:
+    """Make a "level" layer a "dropaut" one, in place. That was the default of 0.1, whose files must load whole."""
+    layer.__class__, layer.settings = DropAut, replace(layer.settings, variant="dropaut")
+    for name, parameter in DropAut(layer.width).to(layer.level.device).named_parameters():
+        layer.register_parameter(name, parameter)
 
 
 def build_layer(width: int, settings: DropAutConfig, dim: int = -1) -> AutoDropout:

@@ -12,31 +12,34 @@ from typing import Any
 
 from ..errors import DropAutError
 from ..layers.config import DropAutConfig
-from ..layers.kinds import ELEMENT
+from ..layers.kinds import DENSE, ELEMENT
 from ..sites.resolve import table_sites
 from ..sites.site import Site, with_roles
 from ..sites.table import Blocks, Row, Rule
 
+FLAGS = {"kinds": [ELEMENT], "gain": 1.6}  # how a steered run trained, in the flags of today
 _TRAINER_LOSSES = "dropaut_recent_losses"
 
 
 def record(saved: Mapping[str, Any], model: Any) -> dict[str, Any]:
     """The `dropaut` entry of a config, as version 2 has it. Without a model, the table's sites are left out."""
-    settings, found = saved["settings"], saved["discovered"]
+    settings, found = saved["settings"] and {**saved["settings"], "kinds": [ELEMENT]}, saved["discovered"]
     sites = [Site(**site) for site in found["sites"]] if found else [] if model is None else _table_sites(model)
+    sites = with_roles(sites, settings and DropAutConfig(**settings), DENSE, saved["scale_sites"])
     return {
         "format_version": 2,
         "settings": settings,
-        "sites": list(map(asdict, with_roles(sites, settings and DropAutConfig(**settings), saved["scale_sites"]))),
+        "sites": list(map(asdict, sites)),
         "discovered": bool(found),
         "changes_inference": saved["changes_inference"],
     } | ({"architecture": found["architecture"], "prefix": found["prefix"]} if found else {})
 
 
-def progress(saved: Mapping[str, Any]) -> dict[str, Any]:
-    """The `progress` entry of a checkpoint's progress.json."""
-    kept = {name: value for name, value in saved.items() if name not in ("recent_losses", "losses")}
-    return kept | {"steering": {"losses": saved["recent_losses"], "history": saved["losses"]}}
+def checkpoint(saved: Mapping[str, Any]) -> dict[str, Any]:
+    """A checkpoint's progress.json."""
+    progress = dict(saved["progress"])
+    progress["steering"] = {"losses": progress.pop("recent_losses"), "history": progress.pop("losses")}
+    return {"identity": saved["identity"] | {f"--{name}": value for name, value in FLAGS.items()}, "progress": progress}
 
 
 def callback_state(stateful_callbacks: Mapping[str, Any]) -> dict[str, Any]:
@@ -47,9 +50,12 @@ def callback_state(stateful_callbacks: Mapping[str, Any]) -> dict[str, Any]:
 def comparison_runs(folder: Path) -> dict[tuple[str, int], dict[str, Any]]:
     """The runs of a comparison, which were one file each."""
     names = {path: path.stem.rpartition("-seed") for path in folder.glob("runs/*-seed*.json")}
-    return {
+    runs = {
         (name, int(seed)): json.loads(path.read_bytes()) for path, (name, _, seed) in names.items() if seed.isdigit()
     }
+    for settings in (run["settings"] for run in runs.values()):
+        settings |= FLAGS if settings["variant"] != "fixed" and "dropaut_mode" not in settings else {}
+    return runs
 
 
 def _table_sites(model: Any) -> list[Site]:

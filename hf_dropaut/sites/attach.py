@@ -15,15 +15,17 @@ from torch import Tensor, nn
 from torch.utils.module_tracker import ModuleTracker
 
 from ..errors import DropAutError
-from ..layers import AutoDropout, LevelDropout, all_layers, build_layer
-from ..layers.config import DEFAULT_RATE, DropAutConfig
+from ..layers import AutoDropout, LevelDropout, build_layer
+from ..layers.config import DropAutConfig, checked_kinds
 from ..layers.kinds import ELEMENT, KINDS
 from ..layers.noise import MAX_RATE
-from .resolve import lookup
-from .site import SCALE_ONLY, STOCK, Site, join
+from .families import family_of
+from .hooks import keep_grid_if_asked, on_input, on_output
+from .modules import lookup, unadapted
+from .site import SCALE_ONLY, STOCK, Site, join, tops_of
 
 SLOT = "dropaut"
-_STOCK_RATE, _HOOKS = "stock_p", "dropaut_hooks"
+_STOCK_RATES, _HOOKS = "stock_rates", "dropaut_hooks"
 
 
 class CallOrder(nn.Module):
@@ -65,13 +67,16 @@ def layer_path(site: Site) -> str:
     return join(site.path, inside)
 
 
-def _drop_input(slot: str, module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
-    return (getattr(module, slot)(args[0]), *args[1:])
+def _drop_input(slot: str, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return on_input(getattr(module, slot), args, kwargs)
 
 
 def _drop_output(slot: str, module: nn.Module, args: tuple[Any, ...], output: Any) -> Any:
-    layer = getattr(module, slot)
-    return (layer(output[0]), *output[1:]) if isinstance(output, tuple) else layer(output)
+    return on_output(getattr(module, slot), output)
+
+
+def _note_outputs(path: str, backbone: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    keep_grid_if_asked(lookup(backbone, path), backbone, args, kwargs)
 
 
 def _restart_calls(parent: nn.Module, args: tuple[Any, ...]) -> None:
@@ -82,27 +87,38 @@ def _restart_calls(parent: nn.Module, args: tuple[Any, ...]) -> None:
 
 def stock_rate(model: nn.Module, site: Site) -> float:
     """The rate that the unpatched model drops with at this site."""
-    if site.dropout is None:
-        return 0.0
-    dropout: Any = model.get_submodule(site.dropout)
-    return getattr(dropout, _STOCK_RATE, dropout.p)
+    owners = ((lookup(model, owner), name) for owner, _, name in (path.rpartition(".") for path in site.stock_rates))
+    rates = (
+        vars(owner).get(_STOCK_RATES, {}).get(name, getattr(owner, name)) for owner, name in owners if owner is not None
+    )
+    return min(next(rates, 0.0) or 0.0, MAX_RATE)
 
 
-def _make_layer(model: nn.Module, site: Site, settings: DropAutConfig | None) -> LevelDropout:
-    own = min(stock_rate(model, site), MAX_RATE)
+def _make_layer(model: nn.Module, site: Site, settings: DropAutConfig | None, family: str) -> LevelDropout:
+    own = stock_rate(model, site)
     if settings is None or site.role == SCALE_ONLY:
         settings = DropAutConfig("fixed", rate=own)
-    elif settings.rate is None and settings.mode != "paper" and own > 0:
-        low, high = settings.constraint or (0.0, 1.0)
-        settings = replace(settings, rate=min(max(own, low), high))
+    top, given = tops_of(settings.kinds or site.kind, family)[site.kind], settings.rate
     layer: LevelDropout
     if site.kind == ELEMENT:
+        named = None if settings.kinds is None else checked_kinds(settings.kinds)[ELEMENT]
+        if given is None and settings.mode != "paper" and (own > 0 or named is not None):
+            low, high = settings.constraint or (0.0, 1.0)
+            start = own or None if settings.is_steered or named is None else named
+            settings = replace(settings, rate=start and min(max(start, low), high))
         layer = build_layer(site.width, settings, site.dim)
+        layer.top, layer.is_rate_given = max(top, given or 0.0), given is not None
     else:
-        layer = LevelDropout(site.kind, DEFAULT_RATE, steered=settings.variant != "fixed")
+        layer = plain_layer(site, own if settings.is_steered else top, top, steered=settings.is_steered)
     layer.site = site
-    neighbour = _nearest_parameter(model, site.path)
+    neighbour = nearest_parameter(model, site.path)
     return layer if neighbour is None else layer.to(neighbour.device, neighbour.dtype)
+
+
+def plain_layer(site: Site, rate: float, top: float, *, steered: bool) -> LevelDropout:
+    layer = LevelDropout(site.kind, rate, steered=steered)
+    layer.site, layer.top, layer.dim, layer.spared, layer.shortens = site, top, site.dim, site.spared, site.shortens
+    return layer
 
 
 def install(model: nn.Module, sites: Sequence[Site], settings: DropAutConfig | None) -> None:
@@ -110,29 +126,31 @@ def install(model: nn.Module, sites: Sequence[Site], settings: DropAutConfig | N
 
     A site that shares its stock dropout with a patched one, but is not patched itself, keeps the stock rate.
     """
-    for site in sites:  # blocks may have been removed, which renumbers the others
-        if site.role != STOCK and isinstance(layer := lookup(model, layer_path(site)), LevelDropout):
-            layer.site = site
-    present = all_layers(model)
-    absent = [site for site in sites if site.role != STOCK and site.name not in present]
-    layers = {site.name: _make_layer(model, site, settings) for site in absent}
+    absent = []
+    for site in (site for site in sites if site.role != STOCK):
+        if isinstance(layer := unadapted(lookup(model, layer_path(site))), LevelDropout):
+            layer.site = site  # blocks may have been removed, which renumbers the others
+        else:
+            absent.append(site)
+    family = family_of(model) if absent else ""
+    layers = {site.name: _make_layer(model, site, settings, family) for site in absent}
     for layer in [layer for layer in layers.values() if isinstance(layer, AutoDropout)][1:]:
         layer.patience = None  # one warning about missing steering is enough
-    silenced = {site.dropout for site in absent} - {None}
+    silenced = {path for site in absent for path in site.stock_rates}
     for site in sites:
         if site.name in layers:
             _place(model, site, layers[site.name])
-        elif site.dropout in silenced and not hasattr(model.get_submodule(site.path), SLOT):
-            _place(model, site, nn.Dropout(stock_rate(model, site)))
-    for path in silenced:
-        dropout: Any = model.get_submodule(str(path))
-        setattr(dropout, _STOCK_RATE, getattr(dropout, _STOCK_RATE, dropout.p))
-        dropout.p = 0.0
+        elif silenced.intersection(site.stock_rates) and not hasattr(lookup(model, site.path), slot_of(site.kind)):
+            own = stock_rate(model, site)
+            _place(model, site, nn.Dropout(own) if site.kind == ELEMENT else plain_layer(site, own, own, steered=False))
+    for owner, _, name in (path.rpartition(".") for path in silenced):
+        vars(module := lookup(model, owner)).setdefault(_STOCK_RATES, {}).setdefault(name, getattr(module, name))
+        setattr(module, name, 0.0)
 
 
 def attach(host: nn.Module, side: str, layer: nn.Module, slot: str = SLOT) -> None:
     if not hasattr(host, slot) and side == "input":
-        _keep_handle(host, host.register_forward_pre_hook(partial(_drop_input, slot)))
+        _keep_handle(host, host.register_forward_pre_hook(partial(_drop_input, slot), with_kwargs=True))
     elif not hasattr(host, slot):
         _keep_handle(host, host.register_forward_hook(partial(_drop_output, slot)))
     host.add_module(slot, layer.train(host.training))
@@ -147,6 +165,10 @@ def _place(model: nn.Module, site: Site, layer: nn.Module) -> None:
     host: Any = model.get_submodule(site.path)
     if site.calls == 1:
         attach(host, site.side, layer, slot_of(site.kind))
+        if site.shortens:
+            owner, _, name = site.path.rpartition(".")
+            watch = partial(_note_outputs, join(name, slot_of(site.kind)))
+            _keep_handle(parent := lookup(model, owner), parent.register_forward_pre_hook(watch, with_kwargs=True))
         return
     if not hasattr(host, SLOT):
         attach(host, site.side, CallOrder(site.calls, stock_rate(model, site)))
@@ -160,13 +182,13 @@ def uninstall(model: nn.Module) -> None:
     for module in list(model.modules()):
         for slot in dict(module.named_children()).keys() & slots():
             delattr(module, slot)
-        if _STOCK_RATE in vars(module):
-            module.p = vars(module).pop(_STOCK_RATE)
+        for name, rate in vars(module).pop(_STOCK_RATES, {}).items():
+            setattr(module, name, rate)
         for handle in vars(module).pop(_HOOKS, ()):
             handle.remove()
 
 
-def _nearest_parameter(model: nn.Module, path: str) -> Tensor | None:
+def nearest_parameter(model: nn.Module, path: str) -> Tensor | None:
     """A floating-point parameter as close to `path` as there is one. A model may span devices and dtypes."""
     while True:
         found = next((p for p in model.get_submodule(path).parameters() if p.is_floating_point()), None)

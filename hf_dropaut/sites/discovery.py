@@ -14,7 +14,8 @@ from torch.overrides import TorchFunctionMode
 from ..batches import eval_mode, run
 from ..layers import AutoDropout
 from .attach import SLOT
-from .resolve import CHANNELS_FIRST, CONVOLUTIONS
+from .families import entry_places
+from .modules import CHANNELS_FIRST, CONVOLUTIONS
 from .site import HEAD, Site, with_kinds
 
 _LINEAR_MAPS = (nn.Linear, *CONVOLUTIONS)
@@ -129,7 +130,7 @@ def discover_sites(model: nn.Module, batch: Any) -> list[Site]:
     if classifier is not None and not any(site.head for site in sites):
         path, width = classifier.path, classifier.input.shape[-1]
         sites.append(Site(HEAD, len(sites), path, "input", width, sink=path, head=True, default=False))
-    return with_kinds(sites)
+    return with_kinds([*entry_places(model), *sites])
 
 
 def _watch(model: nn.Module, batch: Any) -> _Trace:

@@ -5,16 +5,16 @@ from dataclasses import replace
 from fnmatch import fnmatchcase
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 from transformers import PreTrainedModel
 
 from ..errors import DropAutError
+from .families import entry_places
+from .modules import CHANNELS_FIRST, CONVOLUTIONS, drop_path_rates, lookup, output_width, unadapted
 from .site import HEAD, Site, join, with_kinds
 from .table import ROWS, Blocks, Row, Rule
 
 TIMM_WRAPPER = "timm_wrapper"
-CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
-CHANNELS_FIRST = (*CONVOLUTIONS, nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.GroupNorm)
 
 
 class _AbsentError(LookupError):
@@ -26,18 +26,41 @@ def table_sites(model: nn.Module, rows: Mapping[str, Row] = ROWS) -> list[Site] 
     key, backbone, head_root = _locate(model)
     if key not in rows:
         return None
-    places: list[Site] = []
+    places = _entries(model, rows[key], backbone)
     try:
         for rule, scope, name in _backbone_rules(model, rows[key], backbone):
             if not rule.optional or _exists(model, scope, rule.after or rule.before):
-                places += [replace(_site(model, rule, scope, name), place=place) for place in rule.places]
+                places.append(site := _site(model, rule, scope, name))
+                if rule.branch is not None:
+                    rates = drop_path_rates(lookup(model, scope), scope)
+                    end = replace(site, path=join(scope, rule.branch), side="output") if rule.branch else site
+                    places.append(replace(end, place="branch", rates=rates))
     except _AbsentError:  # a variant of the architecture with other blocks
         return None
     for rule in rows[key].heads:
         is_new = all(site.name != rule.name for site in places)
-        if is_new and isinstance(lookup(model, join(head_root, rule.before or "")), nn.Linear):
+        if is_new and isinstance(unadapted(lookup(model, join(head_root, rule.before or ""))), nn.Linear):
             places.append(_site(model, rule, head_root, rule.name))
     return with_kinds(places)
+
+
+def _entries(model: Any, row: Row, backbone: str) -> list[Site]:
+    """In an image classifier, dropped patches leave the sequence. Other heads need their grid."""
+    places = entry_places(model)
+    if row.sequence is None or lookup(model, join(backbone, row.sequence.after)) is None:
+        return places
+    if isinstance(model, PreTrainedModel):
+        classifies = "ForImageClassification" in type(model).__name__
+    else:
+        classifies = getattr(model, "num_classes", 0) > 0 and bool(getattr(model, "global_pool", ""))
+    spared = row.sequence.spared
+    spared = lookup(model, join(backbone, spared)) if isinstance(spared, str) else spared
+    path = join(backbone, row.sequence.after)
+    return (
+        [Site("embeddings", 0, path, "output", 1, place="embedding", spared=spared, shortens=True)]
+        if classifies
+        else places
+    )
 
 
 def head_names(model: nn.Module) -> list[str]:
@@ -59,14 +82,6 @@ def required_table_sites(model: nn.Module) -> list[Site]:
 def backbone_path(model: Any) -> str:
     """The path of `base_model`, which is empty for a model without a task head."""
     return model.base_model_prefix if model.base_model is not model else ""
-
-
-def lookup(model: nn.Module, path: str) -> Any:
-    """The module or parameter at `path`, or None."""
-    found: Any = model
-    for name in filter(None, path.split(".")):
-        found = getattr(found, name, None)
-    return found
 
 
 def _locate(model: Any) -> tuple[str, str, str]:
@@ -111,13 +126,13 @@ def _site(model: nn.Module, rule: Rule, scope: str, name: str) -> Site:
     dropout = _choose(model, scope, rule.dropout) or path
     sink = path if rule.before and not rule.feeds_block else None
     source = tuple(filter(None, (_choose(model, scope, options) for options in rule.source)))
-    neighbour: Any = lookup(model, sink or source[0]) if sink or source else None
+    neighbour: Any = unadapted(lookup(model, sink or source[0])) if sink or source else None
     if rule.width:
         width = lookup(model, join(scope, rule.width))
     elif sink:
         width = neighbour.in_channels if isinstance(neighbour, CONVOLUTIONS) else neighbour.in_features
     else:
-        width = _output_width(neighbour)
+        width = output_width(neighbour)
     return Site(
         name=name,
         order=0,
@@ -131,16 +146,3 @@ def _site(model: nn.Module, rule: Rule, scope: str, name: str) -> Site:
         head=name == HEAD,
         default=rule.default,
     )
-
-
-def _output_width(producer: Any) -> int:
-    if isinstance(producer, Tensor):
-        return producer.shape[-1]
-    if isinstance(producer, nn.Linear):  # a quantised weight has another shape
-        return producer.out_features
-    return producer.weight.shape[output_axis(producer)]
-
-
-def output_axis(module: nn.Module) -> int:
-    """The axis of a module's weight that runs over its output features. GPT-2's Conv1D is stored transposed."""
-    return 1 if isinstance(module, nn.Embedding) or type(module).__name__ == "Conv1D" else 0

@@ -1,12 +1,14 @@
 """`Site`: one kind of dropout at one place in one model."""
 
+import warnings
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
+from typing import Any
 
 from ..errors import DropAutError
-from ..layers.config import DropAutConfig
-from ..layers.kinds import ELEMENT, KINDS
+from ..layers.config import DropAutConfig, Kinds, KindsChoice, checked_kinds
+from ..layers.kinds import ELEMENT, KINDS, UNLISTED_TOP
 
 HEAD = "head"
 PATCHED, SCALE_ONLY, STOCK = "patched", "scale", "stock"
@@ -23,12 +25,16 @@ class Site:
         side: "input", "output", or "self" for a layer that was placed by hand.
         width: The number of features, which lie on axis `dim`.
         dropout: The stock dropout module that the site stands in for.
+        rates: The paths of any other attributes that hold a rate which it stands in for.
         call: Which of the `calls` calls of the module this is.
         sink: A linear layer that alone reads the result, so that a scale vector can be folded into it.
         source: Modules and parameters whose sum is dropped, which can absorb a scale vector instead.
         head: Whether this is the classifier's input.
         default: Whether the site is patched when `sites` is None.
-        place: What the values are: "hidden" states, or the output of a residual "branch".
+        place: What the values are: "hidden" states, a residual "branch", an "embedding", or the model's "input".
+        spared: How many tokens at the start are never dropped.
+        shortens: Whether dropped tokens can leave the sequence.
+        optional: Whether a state dict may lack the site's layer, as those of version 0.1 do.
         kind: A key of `layers.kinds.KINDS`.
         role: "patched"; "scale" for a layer that drops as the stock model does and only holds a scale vector;
             or "stock" for no layer.
@@ -41,6 +47,7 @@ class Site:
     width: int
     dim: int = -1
     dropout: str | None = None
+    rates: tuple[str, ...] = ()
     call: int = 0
     calls: int = 1
     sink: str | None = None
@@ -48,8 +55,16 @@ class Site:
     head: bool = False
     default: bool = True
     place: str = "hidden"
+    spared: int = 0
+    shortens: bool = False
+    optional: bool = False
     kind: str = ELEMENT
     role: str = STOCK
+
+    @property
+    def stock_rates(self) -> tuple[str, ...]:
+        """The attributes that hold the model's own rates here."""
+        return (*([f"{self.dropout}.p"] if self.dropout else []), *self.rates)
 
     def matches(self, pattern: str) -> bool:
         return fnmatchcase(self.name, pattern) or (self.head and pattern == HEAD)
@@ -63,10 +78,9 @@ class Site:
         if (path := move(self.path)) is None:
             return None
         name = move(self.name) if self.name.startswith(self.path) else self.name  # discovered sites go by their paths
-        source = tuple(filter(None, map(move, self.source)))
-        return replace(
-            self, name=str(name), path=path, dropout=move(self.dropout), sink=move(self.sink), source=source, head=False
-        )
+        source, rates = (tuple(filter(None, map(move, paths))) for paths in (self.source, self.rates))
+        paths: dict[str, Any] = {"path": path, "dropout": move(self.dropout), "sink": move(self.sink)}
+        return replace(self, name=str(name), source=source, rates=rates, head=False, **paths)
 
 
 def join(*paths: str) -> str:
@@ -78,21 +92,48 @@ def numbered(sites: Iterable[Site]) -> list[Site]:
 
 
 def with_kinds(places: Iterable[Site]) -> list[Site]:
-    """A site for each kind at each place that it goes. Element dropout has the name of its place."""
+    """A site for each kind at each place that it goes. Element and input dropout have the names of their places."""
+
+    def of_kind(site: Site, kind: str) -> Site:
+        name = site.name if site.name == kind else f"{site.name}.{kind}"
+        return replace(site, name=name, kind=kind, dropout=None, sink=None, source=(), optional=True)
+
     return numbered(
-        site
-        if name == ELEMENT
-        else Site(f"{site.name}.{name}", 0, site.path, site.side, site.width, site.dim, place=site.place, kind=name)
+        site if name == ELEMENT else of_kind(site, name)
         for site in places
         for name, kind in KINDS.items()
         if kind.place == site.place
     )
 
 
-def with_roles(sites: Sequence[Site], settings: DropAutConfig | None, scale_sites: Collection[str] = ()) -> list[Site]:
-    patched = matching(sites, settings.sites) if settings else []
+def tops_of(kinds: KindsChoice | None, family: str) -> dict[str, float]:
+    """The kinds in use, each with its rate at full strength."""
+    chosen = Kinds({name: None for name, kind in KINDS.items() if family in kind.tops})
+    chosen = chosen if kinds is None else checked_kinds(kinds)
+    return {name: KINDS[name].tops.get(family, UNLISTED_TOP) if top is None else top for name, top in chosen.items()}
+
+
+def chosen_sites(sites: Sequence[Site], settings: DropAutConfig, family: str) -> list[Site]:
+    kinds = tops_of(settings.kinds or (None if settings.is_steered else ELEMENT), family)
+    return [site for site in matching(sites, settings.sites) if site.kind in kinds]
+
+
+def check_kinds(wanted: Collection[str], sites: Sequence[Site]) -> None:
+    """Kinds that were asked for must have a place in the model. One list may serve several models, so some may not."""
+    absent = [kind for kind in wanted if all(site.kind != kind for site in sites)]
+    message = f"kinds: this model has no site for {', '.join(absent)} dropout."
+    if not sites:
+        raise DropAutError(f"{message} Leave kinds out, to get those that suit it.")
+    if absent:
+        warnings.warn(f"{message} The other kinds are used.", stacklevel=3)
+
+
+def with_roles(
+    sites: Sequence[Site], settings: DropAutConfig | None, family: str, scale_sites: Collection[str] = ()
+) -> list[Site]:
+    patched = {site.name for site in chosen_sites(sites, settings, family)} if settings else set()
     return [
-        replace(site, role=PATCHED if site in patched else SCALE_ONLY if site.name in scale_sites else STOCK)
+        replace(site, role=PATCHED if site.name in patched else SCALE_ONLY if site.name in scale_sites else STOCK)
         for site in sites
     ]
 

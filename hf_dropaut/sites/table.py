@@ -23,7 +23,7 @@ class Rule:
     optional: bool = False
     default: bool = True
     width: str | None = None  # the attribute that holds it, where no weight does
-    places: tuple[str, ...] = ("hidden",)
+    branch: str | None = None  # where the residual branch ends, if this is in one; "" is the site itself
 
 
 @dataclass(frozen=True)
@@ -36,11 +36,20 @@ class Blocks:
 
 
 @dataclass(frozen=True)
+class Sequence:
+    """From the output of `after` on, patches carry their positions and their order no longer matters."""
+
+    after: str
+    spared: int | str  # the number of class tokens before them, or the attribute that holds it
+
+
+@dataclass(frozen=True)
 class Row:
     """`backbone` is relative to `base_model`. Of `heads`, relative to the whole model, those that exist are used."""
 
     backbone: tuple[Rule | Blocks, ...]
     heads: tuple[Rule, ...]
+    sequence: Sequence | None = None
 
 
 def _head(before: str, dropout: str | None = None, source: tuple[str, ...] = ()) -> Rule:
@@ -49,7 +58,7 @@ def _head(before: str, dropout: str | None = None, source: tuple[str, ...] = ())
 
 def _branch(name: str, after: str, *source: str, dropout: str | None = None, optional: bool = False) -> Rule:
     """The output of a residual branch, before the sum."""
-    return Rule(name, after, dropout=dropout, source=source, optional=optional, places=("hidden", "branch"))
+    return Rule(name, after, dropout=dropout, source=source, optional=optional, branch="")
 
 
 def _two_layer_head(module: str) -> tuple[Rule, ...]:
@@ -117,7 +126,7 @@ _VIT_BRANCHES = (
     _branch("attention", "attention", "attention.o_proj", dropout="dropout"),
     _branch("mlp", "mlp", "mlp.fc2", dropout="dropout"),
 )
-_VIT = Row((_PATCH_EMBEDDINGS, Blocks("layers.*", _VIT_BRANCHES)), (_CLASSIFIER,))
+_VIT_BACKBONE = (_PATCH_EMBEDDINGS, Blocks("layers.*", _VIT_BRANCHES))
 
 ROWS = {
     "bert": _BERT,
@@ -172,8 +181,8 @@ ROWS = {
         ),
         (*_two_layer_head("classification_head"), _CLASSIFIER),
     ),
-    "vit": _VIT,
-    "deit": _VIT,
+    "vit": Row(_VIT_BACKBONE, (_CLASSIFIER,), Sequence("embeddings", 1)),
+    "deit": Row(_VIT_BACKBONE, (_CLASSIFIER,), Sequence("embeddings", 2)),
     "dinov2": Row(
         (
             _PATCH_EMBEDDINGS,
@@ -186,6 +195,7 @@ ROWS = {
             ),
         ),
         (_CLASSIFIER,),
+        Sequence("embeddings", 1),
     ),
     "swin": Row(
         (
@@ -202,7 +212,7 @@ ROWS = {
     "paper_simplenet": Row(
         (Blocks("blocks.*", (Rule("conv", before="stage.layers.0.conv", dropout="dropout"),)),), (_CLASSIFIER,)
     ),
-    "paper_resnet": Row((Blocks("blocks.*", (Rule("conv", before="second.conv"),)),), (_CLASSIFIER,)),
+    "paper_resnet": Row((Blocks("blocks.*", (Rule("conv", before="second.conv", branch="second"),)),), (_CLASSIFIER,)),
     "paper_sl_vit": Row(
         (
             Rule("embeddings", "dropout", source=("projection", "positions")),
@@ -247,8 +257,9 @@ ROWS = {
             ),
         ),
         (_head("head", "head_drop"),),
+        Sequence("patch_drop", "num_prefix_tokens"),
     ),
-    "timm.ResNet": Row((Blocks("layer?.*", (Rule("conv", "bn3|bn2", source=("bn3|bn2",)),)),), (_head("fc"),)),
+    "timm.ResNet": Row((Blocks("layer?.*", (_branch("conv", "bn3|bn2", "bn3|bn2"),)),), (_head("fc"),)),
     "timm.ConvNeXt": Row(
         (Blocks("stages.*.blocks.*", (_branch("mlp", "mlp.drop2", "mlp.fc2"),)),),
         (_head("head.fc", "head.drop"),),

@@ -1,8 +1,8 @@
 """Moving the dropout rates by the gap between held-out and training loss, and reading them back."""
 
 from .controller import Controller, RateSteering, Reading
+from .level_rule import NOISE_BUDGET, STEERING_INTERVAL, TOLERANCE, held_out_size
 from .rates import drop_rates, unit_statistics
-from .rule import NOISE_BUDGET, STEERING_INTERVAL, TOLERANCE, held_out_size
 
 __all__ = [
     "NOISE_BUDGET",

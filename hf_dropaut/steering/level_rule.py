@@ -1,4 +1,4 @@
-"""The steering rule, as arithmetic."""
+"""The rule of version 0.1, which `gain=` selects. It moves the logit of the element rate by the latest losses."""
 
 import math
 

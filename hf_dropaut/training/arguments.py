@@ -111,6 +111,7 @@ def as_flags(values: Mapping[str, Any]) -> list[str]:
 def resolved_recipe(settings: TrainSettings) -> dict[str, Any]:
     """Every setting that shapes the result. Local paths are made absolute, so that it works from any folder."""
     values = {name: value for name, value in asdict(settings).items() if name not in (*HOUSEKEEPING, "recipe")}
+    values["variant"] = str(settings.dropaut().variant)
     return values | {name: str(Path(values[name]).resolve()) for name in PATHS if is_local(values[name])}
 
 

@@ -59,21 +59,30 @@ def find_checkpoint(request: str | None, output_dir: Path) -> Path | None:
     )
 
 
-def read_progress(checkpoint: Path, identity: dict[str, Any]) -> Progress:
-    """The checkpoint's progress, if it was made by a run with the same `identity`."""
+def _read(checkpoint: Path) -> dict[str, Any]:
     try:
         saved = json.loads((checkpoint / _PROGRESS).read_text(encoding="utf-8"))
     except (OSError, ValueError) as error:
         raise DropAutError(f"{checkpoint} is damaged ({error}). Resume from an earlier checkpoint.") from None
     if saved["format_version"] > FORMAT_VERSION:
         raise DropAutError(f"{checkpoint} has the newer format version {saved['format_version']}. Upgrade hf_dropaut.")
+    return format_1.checkpoint(saved) if saved["format_version"] == 1 else saved
+
+
+def flags_of(checkpoint: Path) -> dict[str, Any]:
+    return {name.removeprefix("--"): value for name, value in _read(checkpoint)["identity"].items()}
+
+
+def read_progress(checkpoint: Path, identity: dict[str, Any]) -> Progress:
+    """The checkpoint's progress, if it was made by a run with the same `identity`."""
+    saved = _read(checkpoint)
     for name, then in saved["identity"].items():
         if name in identity and identity[name] != then:
             raise DropAutError(
                 f"{checkpoint} was made with {name} = {then}, but this run has {identity[name]}. "
                 "Resume with the original flags and data, or start again with --overwrite_output_dir."
             )
-    return Progress(**(format_1.progress(saved["progress"]) if saved["format_version"] == 1 else saved["progress"]))
+    return Progress(**saved["progress"])
 
 
 def remove(folder: Path) -> None:

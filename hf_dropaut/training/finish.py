@@ -64,6 +64,8 @@ def final_scores(model: Any, data: Data, batch_size: int, mc_samples: int, seed:
     results |= {f"test_{name}": value for name, value in test["non_uniform"].items()}
     results["test_uniform"] = test["uniform"]
     results["drop_rates"] = drop_rates(model, spread_batch(data.validation, min(_PROBE_EXAMPLES, batch_size)))
+    if not data.task.has_classes:
+        return results
     is_large = mc_samples and len(data.test.labels) > MC_EXAMPLES
     indices = stratified_order(data.test.labels, np.random.default_rng(seed))[:MC_EXAMPLES] if is_large else None
     results["inference"] = {"examples": MC_EXAMPLES if is_large else len(data.test.labels), "samples": mc_samples}

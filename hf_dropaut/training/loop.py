@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterator
 from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from statistics import fmean
 from typing import Any, NoReturn
@@ -19,8 +20,8 @@ from tqdm.auto import tqdm
 from ..batches import eval_mode
 from ..data.batching import Batch, load_batches, shuffled_batches, spread_batch
 from ..errors import TrainingStoppedError
-from ..layers import all_layers
-from ..steering import Controller, Reading, drop_rates, held_out_size
+from ..layers import all_layers, named_layers
+from ..steering import Controller, Reading, drop_rates
 from .checkpoints import Checkpoints, Progress
 from .interrupts import StopRequest, deferred_signals
 from .metrics import score
@@ -56,22 +57,27 @@ class TrainingLoop:
         self.steps_per_epoch = math.ceil(len(data.train.labels) / self.batch_size)
         self.total_steps = settings.max_steps or math.ceil(settings.num_train_epochs * self.steps_per_epoch)
         self.last_step, self.validates, readings = self.total_steps, replay is None, None
+        if settings.strength is not None:
+            readings = [Reading(0, math.nan, math.nan, strength=settings.strength)]
         if replay and replay.best:
             steps = replay.best["epoch"] * self.steps_per_epoch
             self.last_step, stretch = min(self.last_step, max(1, round(steps))), steps / replay.best["step"]
             past = (Reading(**entry) for entry in replay.steering["history"])
-            readings = [replace(reading, step=math.ceil(reading.step * stretch)) for reading in past]
+            readings = readings or [replace(reading, step=math.ceil(reading.step * stretch)) for reading in past]
 
         self.model = model.to(accelerator.device).train()
         optimizer = build_optimizer(model, optimizing)
         schedule = build_schedule(optimizer, optimizing, self.total_steps, self.steps_per_epoch)
         self.wrapped, self.optimizer, self.schedule = accelerator.prepare(model, optimizer, schedule)
-        self.steering = Controller(all_layers(model).values(), schedule=readings)
+        length = {"total_steps": self.total_steps, "steps_per_epoch": self.steps_per_epoch}
+        self.steering = Controller(all_layers(model).values(), gain=settings.gain, schedule=readings, **length)
         rng = np.random.default_rng([settings.seed, _HELD_OUT])
-        size = held_out_size(settings.per_device_train_batch_size)
-        self._held_out = shuffled_batches(data.validation, size, 1, rng)
+        size = self.steering.held_out_size(settings.per_device_train_batch_size)
+        batches = shuffled_batches(data.validation, size, 1, rng)
+        self._held_out = [batch for batch in batches if len(batch) == size or settings.gain] or batches
 
         self.progress, self.best_weights = Progress(), dict[str, Tensor]()
+        self.last_weights = dict[str, Tensor]()  # for `compare`, unless they are the best
         self.last_checkpoint: Path | None = None
 
     def resume(self, checkpoint: Path, progress: Progress) -> None:
@@ -109,9 +115,10 @@ class TrainingLoop:
                     raise TrainingStoppedError(
                         f"Stopped at step {progress.step}. {self._how_to_resume()}", 128 + signal
                     )
-        if self.best_weights:
-            self.model.load_state_dict(self.best_weights)
         self._note_progress()
+        if progress.best and progress.best["step"] != progress.step:
+            self.last_weights = {} if self.checkpoints else self._weights()
+            self.model.load_state_dict(self.best_weights)
         return progress
 
     def _is_done(self) -> bool:
@@ -167,12 +174,13 @@ class TrainingLoop:
         """Move the rates by one validation batch, and log."""
         progress, validation, state, held_out = self.progress, self.data.validation, self.accelerator, None
         if self.steering.needs_held_out:
-            turn = progress.step // self.steering.every * state.num_processes + state.process_index
+            turn = (len(self.steering.history) + 1) * state.num_processes + state.process_index
             with eval_mode(self.model):
                 held_out = self._loss(self.model, validation.batch(self._held_out[turn % len(self._held_out)].tolist()))
         shown = self.steering.advance(progress.step, held_out).to_dict()
         if not progress.rates or progress.step - progress.rates[-1]["step"] >= self.total_steps / _RATE_RECORDS:
-            rates = drop_rates(self.model, spread_batch(validation, _RATE_PROBE))
+            has_networks = any(layer.has_network for layer in named_layers(self.model).values())
+            rates = drop_rates(self.model, spread_batch(validation, _RATE_PROBE) if has_networks else None)
             progress.rates.append({"step": progress.step, "sites": rates})
         if not self.steering.layers:  # paper mode has no level to report
             shown["drop_rate"] = fmean(progress.rates[-1]["sites"].values())
@@ -185,20 +193,17 @@ class TrainingLoop:
         progress, settings, data = self.progress, self.settings, self.data
         workers = settings.dataloader_num_workers
         metrics = score(self.model, data.validation, settings.eval_batch_size, data.task, workers=workers)
-        if not math.isfinite(metrics["log_loss"]):
+        if not math.isfinite(metrics[data.task.loss_metric]):
             self._diverged(f"The validation loss is not finite after step {progress.step}.")
         entry = {"step": progress.step, "epoch": progress.step / self.steps_per_epoch, **metrics}
         progress.validation.append(entry)
         self.accelerator.log({f"validation_{name}": value for name, value in metrics.items()}, step=progress.step)
-
-        def merit(entry: dict[str, float]) -> tuple[float, float]:
-            return entry.get(settings.best_metric, 0.0), -entry["log_loss"]
-
+        merit = partial(data.task.merit, metric=settings.best_metric)
         if progress.best is None or merit(entry) > merit(progress.best):
-            progress.best = entry
-            self.best_weights = {
-                name: tensor.to("cpu", copy=True).contiguous() for name, tensor in self.model.state_dict().items()
-            }
+            progress.best, self.best_weights = entry, self._weights()
+
+    def _weights(self) -> dict[str, Tensor]:
+        return {name: tensor.to("cpu", copy=True).contiguous() for name, tensor in self.model.state_dict().items()}
 
     def _save(self) -> None:
         if self.checkpoints is None:

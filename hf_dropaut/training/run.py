@@ -15,7 +15,7 @@ from ..reporting.folders import HISTORY_FILE, RESULTS_FILE, check_replaceable
 from ..reporting.hub import ensure_repo
 from ..reporting.sharing import push
 from .arguments import PATHS, RECIPE_FILE, is_local, public_command, resolved_recipe
-from .checkpoints import Checkpoints, Progress, checkpoints_in, find_checkpoint, remove
+from .checkpoints import Checkpoints, Progress, checkpoints_in, find_checkpoint, flags_of, remove
 from .finish import final_scores, fit_once, write_run
 from .fit import RETRAIN, fit, start_accelerator
 from .settings import TrainSettings, split_commas
@@ -40,6 +40,7 @@ def train(settings: TrainSettings) -> dict[str, Any] | None:
         raise DropAutError("Say where the model should go with --output_dir.")
     folder = Path(settings.output_dir)
     checkpoint = find_checkpoint(settings.resume_from_checkpoint, folder)
+    settings = settings.continuing(flags_of(checkpoint)) if checkpoint else settings
     _check_output_dir(folder, overwrite=settings.overwrite_output_dir, resume=bool(settings.resume_from_checkpoint))
     accelerator = start_accelerator(folder, settings.mixed_precision, split_commas(settings.report_to) or ())
     repo = settings.hub_model_id or folder.resolve().name
@@ -61,7 +62,8 @@ def train(settings: TrainSettings) -> dict[str, Any] | None:
     model = loop.model
 
     size, method = settings.eval_batch_size, settings.scale_method
-    scale_vectors = None if settings.no_scale_vectors else fit_once(model, data, size, settings.seed, method=method)
+    has_vectors = data.task.has_classes and not settings.no_scale_vectors
+    scale_vectors = fit_once(model, data, size, settings.seed, method=method) if has_vectors else None
     results = final_scores(model, data, size, settings.mc_samples, settings.seed)
     if setup.all_data:  # the retrained model has seen the validation data
         results |= {f"validation_{name}": value for name, value in progress.best_metrics().items()}

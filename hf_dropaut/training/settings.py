@@ -2,13 +2,15 @@
 
 import json
 import re
-from dataclasses import dataclass, field, fields
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields, replace
 from math import inf
 from typing import Any, TypeVar
 
 from ..data.settings import DataSettings, check_range, flag
 from ..errors import DropAutError, check_choice
-from ..layers.config import VARIANTS, DropAutConfig
+from ..layers.config import DEFAULT_VARIANT, VARIANTS, DropAutConfig
+from ..layers.kinds import KINDS
 
 SCHEDULES = ("linear", "cosine", "constant", "constant_with_warmup", "exponential")
 METRICS = ("accuracy", "f1", "loss")
@@ -31,8 +33,11 @@ class ModelSettings:
 
 @dataclass
 class DropoutSettings:
-    variant: str = flag("dropaut", f"One of {', '.join(VARIANTS)}.")
-    drop_rate: float | None = flag(None, "The starting rate. Default: each site's own, or 0.1 where that is 0.")
+    variant: str = flag(DEFAULT_VARIANT, f"One of {', '.join(VARIANTS)}.")
+    kinds: list[str] | None = flag(
+        None, f"Any of {', '.join(KINDS)}, with a top rate if you like, as in token=0.3. Default: the architecture's."
+    )
+    drop_rate: float | None = flag(None, "The starting rate of element dropout, or the rate of --variant fixed.")
     constraint: list[str] | None = flag(None, "The lowest and the highest rate, as in --constraint 0 0.2.")
     reduction_ratio: int = flag(16, "How many times narrower than its site the bottleneck is.")
     dropaut_mode: str = flag("steered", "steered or paper.")
@@ -43,6 +48,7 @@ class DropoutSettings:
         bounds: Any = self.constraint and tuple(re.findall(r"[^\s,()\[\]]+", " ".join(self.constraint)))
         return DropAutConfig(
             self.variant,
+            kinds=self._kinds(),
             rate=self.drop_rate,
             constraint=bounds,
             reduction_ratio=self.reduction_ratio,
@@ -50,6 +56,13 @@ class DropoutSettings:
             mode=self.dropaut_mode,
             sites=split_commas(self.sites),
         )
+
+    def _kinds(self) -> dict[str, float | None] | None:
+        pairs = [re.split("[=:]", word, maxsplit=1) for word in split_commas(self.kinds) or ()]
+        try:
+            return {name: float(top[0]) if top else None for name, *top in pairs} or None
+        except ValueError:
+            raise DropAutError("--kinds takes names, or names with rates, as in --kinds element token=0.3.") from None
 
 
 @dataclass
@@ -73,6 +86,8 @@ class LoopSettings:
     label_smoothing_factor: float = flag(0.0, "Label smoothing.")
     max_grad_norm: float = flag(1.0, "Clip gradients to this norm; 0 for no clipping.")
     seed: int = flag(42, "Decides the splits, the initial weights, the batches and the masks.")
+    strength: float | None = flag(None, "Hold the strength at this value, from 0 to 1, in place of steering it.")
+    gain: float | None = flag(None, "Steer by the rule of version 0.1, whose gain was 1.6.")
     dataloader_num_workers: int = flag(0, "Processes that prepare batches.")
     metric_for_best_model: str = flag("accuracy", f"The validation metric that picks the epoch: {', '.join(METRICS)}.")
     early_stopping_patience: int | None = flag(None, "Stop when this many epochs in a row bring no improvement.")
@@ -92,7 +107,7 @@ class TrainSettings(LoopSettings, OptimizerSettings, DropoutSettings, ModelSetti
     """Train a model with automatic dropout."""
 
     recipe: str | None = flag(None, "A shipped recipe's name, or a YAML file of these settings. Flags override it.")
-    task: str = flag("classification", "What to train for: classification.")
+    task: str = flag("classification", "What to train for: classification or causal-lm.")
     mixed_precision: str | None = flag(None, "no, bf16 or fp16. Default: Accelerate's configuration.")
     retrain_on_all: bool = flag(False, "Then train afresh, for the chosen number of epochs, on train and validation.")
     no_scale_vectors: bool = flag(False, "Do not fit a scale vector after training.")
@@ -121,6 +136,11 @@ class TrainSettings(LoopSettings, OptimizerSettings, DropoutSettings, ModelSetti
         """One group of these settings, for a function that needs no others."""
         return group(**{item.name: getattr(self, item.name) for item in fields(group)})  # type: ignore[arg-type]
 
+    def continuing(self, earlier: Mapping[str, Any]) -> "TrainSettings":
+        """These settings for going on with an earlier run, whose defaults may have been others."""
+        unset = {"variant": self.variant is DEFAULT_VARIANT, "kinds": self.kinds is None, "gain": self.gain is None}
+        return replace(self, **{name: earlier[name] for name in unset if unset[name] and name in earlier})
+
     def check(self) -> None:
         """Everything that can be refused without reading data or a model."""
         super().check()
@@ -144,6 +164,9 @@ class TrainSettings(LoopSettings, OptimizerSettings, DropoutSettings, ModelSetti
         check_range(self, 1e-12, inf, "learning_rate", "num_train_epochs")
         check_range(self, 0, 1, "warmup_ratio", "label_smoothing_factor")
         check_range(self, 0, 2**31, "seed")
+        check_range(self, 1e-12, inf, "gain")
+        if self.strength is not None and not (0 <= self.strength <= 1 and self.gain is None):
+            raise DropAutError(f"--strength {self.strength}: use a number from 0 to 1, and no --gain.")
 
 
 def split_commas(values: list[str] | None) -> list[str] | None:

@@ -1,7 +1,7 @@
 """The one set-up of a run, which every command shares: its task, its data, and its model."""
 
 import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -88,10 +88,18 @@ def build_model(setup: Setup, dropout: DropAutConfig) -> Any:
             model = auto.from_config(config)
     if not isinstance(config, PatchedConfig):
         patch_model(model, dropout, example_inputs=example)
-    elif read_record(config).settings != dropout:
+    elif not _agrees(read_record(config).settings, dropout):
         model = patch_model(export_plain(model), dropout, example_inputs=example)
     if source.gradient_checkpointing:
         if not model.supports_gradient_checkpointing:
             raise DropAutError(f"{config.model_type} does not support --gradient_checkpointing. Leave the flag out.")
         model.gradient_checkpointing_enable()
     return model
+
+
+def _agrees(saved: DropAutConfig | None, wanted: DropAutConfig) -> bool:
+    """What the user left at its default is as the saved model has it."""
+    if saved is None or saved.is_steered != wanted.is_steered:
+        return False
+    variant = saved.variant if wanted.has_default_variant else wanted.variant
+    return saved == replace(wanted, variant=variant, kinds=wanted.kinds or saved.kinds)

@@ -7,8 +7,6 @@ configs, which is PEFT's last step in wrapping it.
 from collections.abc import Mapping
 from typing import Any
 
-from ..sites.attach import slots
-
 
 class SitesInAdapters:
     """A mixin for a patched model."""
@@ -23,27 +21,10 @@ class SitesInAdapters:
     def peft_config(self, configs: Any) -> None:
         vars(self)["peft_config"] = configs
         if isinstance(configs, Mapping) and configs:
-            _save_sites_with(self, configs)
+            from .wrappers import save_sites_with  # which imports PEFT
+
+            save_sites_with(self, configs)
 
     @peft_config.deleter
     def peft_config(self) -> None:
         del vars(self)["peft_config"]
-
-
-def _save_sites_with(model: Any, configs: Mapping[str, Any]) -> None:
-    from peft.utils import ModulesToSaveWrapper
-
-    saved = tuple(f"{path}." for path, module in model.named_modules() if isinstance(module, ModulesToSaveWrapper))
-    paths = [path for path, _ in model.named_modules() if path.rpartition(".")[2] in slots()]
-    sites = [path for path in paths if not f"{path}.".startswith(saved)]
-    for name, config in configs.items():
-        # A loaded adapter is marked as in inference mode. It brings its own list, or has no tensors for the sites.
-        if not sites or not hasattr(config, "modules_to_save") or config.inference_mode:
-            continue
-        config.modules_to_save = [*(config.modules_to_save or []), *sites]
-        for path in sites:
-            if isinstance(layer := model.get_submodule(path), ModulesToSaveWrapper):
-                layer.update(name)
-            else:
-                model.set_submodule(path, ModulesToSaveWrapper(layer, name).train(layer.training))
-                model.get_submodule(path).set_adapter(name)

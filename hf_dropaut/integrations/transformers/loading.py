@@ -1,6 +1,5 @@
 """What `from_pretrained` must not let pass, and what it must initialise, in a patched model."""
 
-import re
 import warnings
 from collections.abc import Collection
 from typing import Any
@@ -11,11 +10,13 @@ from ...errors import DropAutError
 from ...layers import AutoDropout, LevelDropout
 from ...layers.config import DropAutConfig
 from ...layers.element import INFERENCE_STAMP
-from ...sites.attach import SLOT
-from ...sites.resolve import backbone_path, lookup
+from ...layers.kinds import TOKEN
+from ...sites.attach import SLOT, slot_of
+from ...sites.modules import lookup
+from ...sites.resolve import backbone_path
 from .configs import came_with_checkpoint, read_record
 
-_HEAD_DEPENDENT = ("pooler", "mask_token")  # backbone tensors that only some task heads build
+_HEAD_DEPENDENT = ("pooler", "mask_token", slot_of(TOKEN))  # backbone tensors that differ by task head
 
 
 def finish_loading(model: Any, info: Any) -> None:
@@ -58,8 +59,11 @@ def warn_if_outputs_change(settings: DropAutConfig | None) -> None:
 
 
 def _has_host(model: Any, key: str) -> bool:
-    """Whether the key is a site's, on a module that this model has. Another task head's site is not."""
-    host, *inside = re.split(rf"\.{SLOT}(?:_\w+)?\.", key)
+    """Whether the key is a site's, on a module that this model has. Another task head's site is not.
+
+    Only element sites count, since the other kinds cannot change a prediction.
+    """
+    host, *inside = key.split(f".{SLOT}.")
     prefix = model.base_model_prefix
     paths = (host, host.removeprefix(f"{prefix}."), f"{prefix}.{host}")
     return bool(inside) and any(not isinstance(lookup(model, path), nn.Identity | None) for path in paths)

@@ -63,6 +63,9 @@ class PatchedModel(SitesInAdapters):
 def install_recorded(model: Any, *, rewrite: bool = True) -> None:
     """Add the sites that the config lists and the model lacks, and list them as they are in this model."""
     record = Record.from_dict(model.config.dropaut, model)
+    has_networks = any(layer.has_network for layer in named_layers(model).values())
+    if record.settings and record.settings.variant == "level" and has_networks:  # see `layers.variants.add_network`
+        record = replace(record, settings=replace(record.settings, variant="dropaut"))
     sites = record.sites_of(model)
     install(model, sites, record.settings)
     if rewrite:

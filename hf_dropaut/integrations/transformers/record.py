@@ -8,7 +8,9 @@ from typing import Any, Self
 from ...errors import DropAutError
 from ...layers.config import DropAutConfig
 from ...migrations import format_1
-from ...sites.resolve import backbone_path, head_names, lookup, required_table_sites, table_sites
+from ...sites.families import family_of
+from ...sites.modules import lookup
+from ...sites.resolve import backbone_path, head_names, required_table_sites, table_sites
 from ...sites.site import SCALE_ONLY, Site, numbered, with_roles
 
 FORMAT_VERSION = 2
@@ -57,7 +59,10 @@ class Record:
         saved = format_1.record(saved, model) if version == 1 else saved
         values = {field.name: saved[field.name] for field in fields(cls) if field.name in saved}
         values["settings"] = values["settings"] and DropAutConfig(**values["settings"])
-        values["sites"] = tuple(Site(**{**site, "source": tuple(site.get("source", ()))}) for site in values["sites"])
+        values["sites"] = tuple(
+            Site(**{name: tuple(value) if isinstance(value, list) else value for name, value in site.items()})
+            for site in values["sites"]
+        )
         record = cls(**values)
         return record.describing(model, record.sites) if record.sites and not record.architecture else record
 
@@ -66,13 +71,14 @@ class Record:
         name, prefix, size = _identity(model)
         scale_sites = [site.name for site in self.sites if site.role == SCALE_ONLY]
         if not self.discovered and (not self.sites or size != list(self.size)):
-            return with_roles(required_table_sites(model), self.settings, scale_sites)
+            return with_roles(required_table_sites(model), self.settings, family_of(model), scale_sites)
         sites = list(self.sites)
         if name != self.architecture:
-            heads = [] if self.discovered else head_names(model)
+            heads = [] if self.discovered else [*head_names(model), "embeddings.token"]  # these differ by task
             moved = (site.moved(self.prefix, prefix) for site in sites if site.name not in heads)
             added = [site for site in table_sites(model) or () if site.name in heads]
-            sites = [*filter(None, moved), *with_roles(added, self.settings, scale_sites)]
+            sites = [*filter(None, moved), *with_roles(added, self.settings, family_of(model), scale_sites)]
+        sites.sort(key=lambda site: site.place != "embedding")
         return numbered(site for site in sites if lookup(model, site.path) is not None)
 
 

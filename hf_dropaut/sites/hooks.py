@@ -1,0 +1,37 @@
+"""Running a layer on the hidden states that enter or leave a module, whatever they are packed in."""
+
+from collections.abc import Callable, MutableMapping
+from typing import Any
+
+from torch import Tensor, nn
+
+Layer = Callable[[Tensor], Tensor]
+
+
+def on_input(layer: Layer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    if args:
+        return (on_output(layer, args[0]), *args[1:]), kwargs
+    name = "hidden_states" if "hidden_states" in kwargs else next(iter(kwargs))
+    return args, kwargs | {name: on_output(layer, kwargs[name])}
+
+
+def on_output(layer: Layer, output: Any) -> Any:
+    if isinstance(output, Tensor):
+        return layer(output) if output.is_floating_point() else output
+    if isinstance(output, MutableMapping) and output:
+        name = next(iter(output))
+        output[name] = on_output(layer, output[name])
+    elif isinstance(output, tuple | list) and output:
+        items = (on_output(layer, output[0]), *output[1:])
+        return type(output)(*items) if hasattr(output, "_fields") else type(output)(items)
+    return output
+
+
+def keep_grid_if_asked(layer: Any, backbone: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    """Whoever asks for hidden states or attentions expects every patch in them."""
+    config = getattr(backbone, "config", None)
+    asked = any(
+        kwargs.get(name) or getattr(config, name, False) for name in ("output_hidden_states", "output_attentions")
+    )
+    for module in () if layer is None else layer.modules():  # PEFT may have wrapped it
+        module.shortens = not asked

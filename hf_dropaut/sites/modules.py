@@ -1,0 +1,58 @@
+"""Questions about modules that every way of finding sites asks."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from torch import Tensor, nn
+
+CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
+CHANNELS_FIRST = (*CONVOLUTIONS, nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.GroupNorm)
+
+
+def lookup(model: nn.Module, path: str) -> Any:
+    """The module, parameter or attribute at `path`, or None."""
+    found: Any = model
+    for name in filter(None, path.split(".")):
+        found = getattr(found, name, None)
+    return found
+
+
+def unadapted(module: Any) -> Any:
+    """The layer inside PEFT's wrappers."""
+    children = dict(module.named_children()) if isinstance(module, nn.Module) else {}
+    inner = children.get("base_layer", children.get("original_module"))
+    return module if inner is None else unadapted(inner)
+
+
+def walk(module: nn.Module, path: str = "") -> Iterator[tuple[str, Any]]:
+    """Like `named_modules`, but a layer that PEFT has wrapped counts as that layer, at the wrapper's path."""
+    yield path, (layer := unadapted(module))
+    for name, child in module.named_children() if layer is module else ():
+        yield from walk(child, f"{path}.{name}" if path else name)
+
+
+def is_linear(module: Any) -> bool:
+    """Also GPT-2's Conv1D, which is a linear layer stored transposed."""
+    return isinstance(module, nn.Linear) or type(module).__name__ == "Conv1D"
+
+
+def is_weighted(module: Any) -> bool:
+    return is_linear(module) or isinstance(module, CONVOLUTIONS)
+
+
+def output_axis(module: nn.Module) -> int:
+    """The axis of a module's weight that runs over its output features."""
+    return 1 if isinstance(module, nn.Embedding) or type(module).__name__ == "Conv1D" else 0
+
+
+def output_width(producer: Any) -> int:
+    if isinstance(producer, Tensor):
+        return producer.shape[-1]
+    if isinstance(producer, nn.Linear):  # a quantised weight has another shape
+        return producer.out_features
+    return producer.weight.shape[output_axis(producer)]
+
+
+def drop_path_rates(block: nn.Module, path: str) -> tuple[str, ...]:
+    """The attributes that hold the rates of a block's own stochastic depth."""
+    return tuple(f"{inner}.drop_prob" for inner, module in walk(block, path) if "drop_prob" in vars(module))
