@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..comparison.methods import GRID, GRID_METHODS, HELP
+from ..comparison.methods import GRID, HELP, SEARCHES, STRENGTHS
 from ..comparison.report import write_report
 from ..comparison.runs import run_all
 from ..comparison.summary import summarise
@@ -12,6 +12,7 @@ from ..comparison.table import read_runs
 from ..data.settings import flag
 from ..errors import DropAutError
 from ..reporting.folders import check_replaceable
+from ..tasks import task_named
 from ..training.arguments import Parser, settings_from
 from ..training.settings import TrainSettings, split_commas
 
@@ -37,19 +38,22 @@ def main(argv: Sequence[str]) -> None:
 def compare(argv: Sequence[str]) -> Iterator[str]:
     """Yields a line about each run, and then the table."""
     flags = Parser(CompareSettings, "hf-dropaut compare").given(argv)
-    methods = split_commas(flags.pop("methods", None)) or list(METHODS)
-    seeds, baseline = list(dict.fromkeys(flags.pop("seeds", SEEDS))), flags.pop("baseline", methods[0])
+    methods, baseline = split_commas(flags.pop("methods", None)), flags.pop("baseline", None)
+    seeds = list(dict.fromkeys(flags.pop("seeds", SEEDS)))
     for name in flags.keys() & _FOR_ONE_RUN:
         raise DropAutError(f"--{name} is for train. compare takes --seeds, saves no models and resumes by itself.")
     if not all(0 <= seed < 2**31 for seed in seeds):
         raise DropAutError(f"--seeds: use whole numbers from 0 to {2**31 - 1}.")
-    methods = list(dict.fromkeys([*(GRID_METHODS if GRID in methods else ()), baseline, *methods]))
     base = settings_from(flags)
+    task = task_named(base.task)
+    methods = methods or [method for method in METHODS if task.has_classes or "+" not in method]
+    baseline, shown = baseline or methods[0], [name for name in (GRID, STRENGTHS) if name in methods]
+    methods = list(dict.fromkeys([*(member for name in shown for member in SEARCHES[name]), baseline, *methods]))
     if base.output_dir is None:
         raise DropAutError("Say where the comparison should go with --output_dir.")
     folder = Path(base.output_dir if "output_dir" in flags else f"{base.output_dir}-compare")
     check_replaceable(folder, overwrite=True)
 
     yield from run_all(base, methods, seeds, folder)
-    rows = summarise(read_runs(folder), methods, seeds, baseline)
-    yield f"\n{write_report(folder, rows, seeds, baseline)}\nSaved to {folder}"
+    rows = summarise(read_runs(folder), methods, seeds, baseline, task)
+    yield f"\n{write_report(folder, rows, seeds, baseline, task)}\nSaved to {folder}"

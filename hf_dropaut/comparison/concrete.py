@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from ..data.batching import Batch
 from ..layers import AutoDropout, named_layers
-from ..sites.resolve import lookup
+from ..sites.modules import lookup
 from ..training.loop import TrainingLoop
 
 

@@ -4,57 +4,70 @@ import json
 from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
+from statistics import fmean
 
 from ..reporting.plots import figure_axes
+from ..tasks import Task, classification
 from .summary import CONFIDENCE, Difference, Row
 
 TABLE_FILE, DATA_FILE, PLOT_FILE = "comparison.md", "comparison.json", "comparison.png"
 
 
-def points(difference: Difference) -> str:
-    margin = "" if difference.margin is None else f" ± {100 * difference.margin:.2f}"
-    return f"{100 * difference.mean:+.2f}{margin}"
+def points(difference: Difference, factor: float = 100) -> str:
+    margin = "" if difference.margin is None else f" ± {factor * difference.margin:.2f}"
+    return f"{factor * difference.mean:+.2f}{margin}"
 
 
-def table(rows: Sequence[Row], baseline: str) -> str:
-    lines = [
-        f"| Method | Accuracy (%) | Deviation | Against {baseline} | Log-loss | Calibration error | Rate | Seconds | "
-        "Compute |",
-        "| --- |" + " ---: |" * 8,
-    ]
+def table(rows: Sequence[Row], baseline: str, task: Task) -> str:
+    title, factor = _headline(task)
+    columns = ["Method", title, "Deviation", f"Against {baseline}", task.metrics[task.loss_metric].title]
+    columns += ["Calibration error", "Rate", "Seconds", "Compute", "At the last epoch"]
+    lines = [f"| {' | '.join(columns)} |", "| --- |" + " ---: |" * (len(columns) - 1)]
     for row in rows:
         cells = (
             row.method,
-            f"{100 * row.accuracy:.2f}",
-            "" if row.deviation is None else f"{100 * row.deviation:.2f}",
-            "" if row.method == baseline else points(row.difference),
+            f"{factor * row.score:.2f}",
+            "" if row.deviation is None else f"{factor * row.deviation:.2f}",
+            "" if row.method == baseline else points(row.difference, factor),
             f"{row.log_loss:.3f}",
-            f"{row.calibration_error:.3f}",
+            "" if row.calibration_error is None else f"{row.calibration_error:.3f}",
             f"{row.drop_rate:.2f}",
             f"{row.seconds:.0f}",
             f"{row.compute:.2f}",
+            f"{factor * fmean(row.last_scores):.2f}" if row.last_scores else "",
         )
         lines.append(f"| {' | '.join(cells)} |")
     return "\n".join(lines)
 
 
-def write_report(folder: Path, rows: Sequence[Row], seeds: Sequence[int], baseline: str) -> str:
+def write_report(
+    folder: Path, rows: Sequence[Row], seeds: Sequence[int], baseline: str, task: Task = classification.TASK
+) -> str:
     """Write the three files, and return the table."""
     text = (
-        f"{table(rows, baseline)}\n\n"
-        f"Test figures, as means over the seeds {', '.join(map(str, seeds))}. Differences are in points of accuracy, "
-        f"paired by seed, with {CONFIDENCE:.0%} intervals. Rate is the mean drop rate at the chosen epoch. "
+        f"{table(rows, baseline, task)}\n\n"
+        f"Test figures at the best epoch, as means over the seeds {', '.join(map(str, seeds))}. Differences are "
+        f"paired by seed, with {CONFIDENCE:.0%} intervals. Rate is that of element dropout at the chosen epoch. "
         f"Compute is the training time as a share of that of {baseline}.\n"
     )
     (folder / TABLE_FILE).write_text(text, encoding="utf-8")
-    data = {"seeds": list(seeds), "baseline": baseline, "rows": list(map(asdict, rows))}
+    is_accuracy = task.headline == "accuracy"
+    listed = [
+        asdict(row) | {task.headline: row.score} | ({"accuracies": row.scores} if is_accuracy else {}) for row in rows
+    ]
+    data = {"seeds": list(seeds), "baseline": baseline, "metric": task.headline, "rows": listed}
     (folder / DATA_FILE).write_text(json.dumps(data, indent=2) + "\n", encoding="utf-8")
 
-    others = [row for row in rows if row.method != baseline][::-1]
-    with figure_axes(folder / PLOT_FILE, f"Test accuracy against {baseline}") as axes:
-        means = [100 * row.difference.mean for row in others]
-        margins = [100 * (row.difference.margin or 0) for row in others]
+    (title, factor), others = _headline(task), [row for row in rows if row.method != baseline][::-1]
+    with figure_axes(folder / PLOT_FILE, f"{title} on test data, against {baseline}") as axes:
+        means = [factor * row.difference.mean for row in others]
+        margins = [factor * (row.difference.margin or 0) for row in others]
         axes.errorbar(means, [row.method for row in others], xerr=margins, fmt="o", capsize=3)
         axes.axvline(0, color="grey", linestyle=":")
-        axes.set(xlabel=f"points, paired by seed, with {CONFIDENCE:.0%} intervals", ymargin=0.1)
+        axes.set(xlabel=f"difference, paired by seed, with {CONFIDENCE:.0%} intervals", ymargin=0.1)
     return text
+
+
+def _headline(task: Task) -> tuple[str, float]:
+    metric = task.metrics[task.headline]
+    return (f"{metric.title} (%)", 100) if metric.style.endswith("%") else (metric.title, 1)

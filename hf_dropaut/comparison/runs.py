@@ -3,26 +3,27 @@
 import importlib.util
 import itertools
 import time
+import warnings
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from statistics import fmean
 from typing import Any
 
 from accelerate import Accelerator
 
 from ..errors import DropAutError, TrainingStoppedError
-from ..steering import drop_rates
+from ..layers import all_layers
+from ..tasks import task_named
 from ..training.arguments import PATHS, resolved_recipe
 from ..training.finish import fit_once
 from ..training.fit import fit, start_accelerator
 from ..training.loop import TrainingLoop
 from ..training.metrics import score
 from ..training.settings import TrainSettings
-from ..training.setup import Setup, set_up
-from .methods import CONCRETE, MONTE_CARLO, SCALE, UNIFORM, runs_for, settings_for
-from .table import RUNS_FILE, read_runs, update_runs
+from ..training.setup import Setup, build_model, set_up
+from .methods import CONCRETE, DEFAULT, MONTE_CARLO, OPTUNA, SCALE, SEARCHES, UNIFORM, members, runs_for, settings_for
+from .table import RUNS_FILE, Runs, read_runs, update_runs
 
 
 def run_all(base: TrainSettings, methods: Sequence[str], seeds: Sequence[int], folder: Path) -> Iterator[str]:
@@ -32,6 +33,7 @@ def run_all(base: TrainSettings, methods: Sequence[str], seeds: Sequence[int], f
     if base.overwrite_output_dir and read_runs(folder):
         update_runs(folder, {key: {} for key in itertools.product(wanted, seeds)})
     done, pending = read_runs(folder), dict[int, dict[str, TrainSettings]]()
+    base = _continuing(base, done)
     for seed, name in itertools.product(seeds, wanted):
         settings = replace(settings_for(name, base), seed=seed)
         if run := done.get((name, seed)):
@@ -45,12 +47,37 @@ def run_all(base: TrainSettings, methods: Sequence[str], seeds: Sequence[int], f
         setup = set_up(replace(base, seed=seed))
         for name, settings in runs.items():
             ways = wanted[name] | set(done.get((name, seed), {}).get("scores", ()))
+            identity = _identity(settings)
+            if name in SEARCHES[OPTUNA]:
+                settings = _trial(name, settings, setup, read_runs(folder))
             try:
                 run = run_one(accelerator, setup, settings, ways, concrete=name == CONCRETE)
             except TrainingStoppedError as error:
                 raise TrainingStoppedError(f"{name}, seed {seed}: {error} Finished runs are kept.") from None
-            update_runs(folder, {(name, seed): run | {"settings": _identity(settings)}})
-            yield f"{name}, seed {seed}: {run['scores'][UNIFORM]['validation']['accuracy']:.2%} on validation"
+            update_runs(folder, {(name, seed): run | {"settings": identity, "kinds": " ".join(settings.kinds or ())}})
+            task = setup.data.task
+            figure = format(run["scores"][UNIFORM]["validation"][task.headline], task.metrics[task.headline].style)
+            yield f"{name}, seed {seed}: {figure} on validation"
+
+
+def _continuing(base: TrainSettings, done: Runs) -> TrainSettings:
+    """A comparison that was begun under the defaults of version 0.1 goes on under them."""
+    earlier = next((run["settings"] for (name, _), run in done.items() if name == DEFAULT), {})
+    if "gain" not in earlier or base.gain is not None:
+        return base
+    warnings.warn(
+        "These runs steer by --gain, so new ones do too. For today's default, use a new folder.", stacklevel=2
+    )
+    return base.continuing(earlier)
+
+
+def _trial(name: str, settings: TrainSettings, setup: Setup, done: Runs) -> TrainSettings:
+    from .search import next_rates
+
+    tops = {layer.kind: layer.top for layer in all_layers(build_model(setup, settings.dropaut())).values()}
+    before = (done[earlier, settings.seed] for earlier in SEARCHES[OPTUNA][: SEARCHES[OPTUNA].index(name)])
+    merits = [setup.data.task.merit(run["scores"][UNIFORM]["validation"])[0] for run in before]
+    return replace(settings, kinds=[f"{kind}={rate}" for kind, rate in next_rates(tops, merits, settings.seed).items()])
 
 
 def run_one(
@@ -62,7 +89,9 @@ def run_one(
         from .concrete import ConcreteLoop
 
         loop_class = ConcreteLoop
+    started = time.process_time()
     loop, progress = fit(accelerator, setup, settings, loop_class=loop_class)
+    cpu_seconds = time.process_time() - started
     model, data, size = loop.model, setup.data, settings.eval_batch_size
     score_on = partial(score, model, batch_size=size, task=data.task)
     scores = {
@@ -77,20 +106,34 @@ def run_one(
         if fitted["epoch"]:
             scores[SCALE] |= {"validation": score_on(data.validation), "test": score_on(data.test)}
     assert progress.best is not None
-    rates = [entry["drop_rate"] for entry in progress.steering["history"] if entry["step"] <= progress.best["step"]]
-    rate = rates[-1] if rates else fmean(drop_rates(model).values())
-    return {"scores": scores, "best_epoch": progress.best["epoch"], "drop_rate": rate}
+    history = [entry for entry in progress.steering["history"] if entry["step"] <= progress.best["step"]]
+    rate = history[-1]["drop_rate"] if history else loop.steering.drop_rate
+    if loop.last_weights:
+        model.load_state_dict(loop.last_weights)
+    if not setup.all_data:  # a retrained model has only its last epoch
+        last = {name: progress.validation[-1][name] for name in data.task.metrics}
+        uniform = scores[UNIFORM]
+        uniform |= {"last_validation": last, "last_test": score_on(data.test) if loop.last_weights else uniform["test"]}
+    return {
+        "scores": scores,
+        "best_epoch": progress.best["epoch"],
+        "drop_rate": rate,
+        "cpu_seconds": round(cpu_seconds, 2),
+    }
 
 
 def _check(base: TrainSettings, wanted: dict[str, set[str]]) -> None:
     for name, ways in wanted.items():
         settings_for(name, base).check()
+        if ways != {UNIFORM} and not task_named(base.task).has_classes:
+            raise DropAutError(f"+scale and +mc are for classifiers, not for --task {base.task}. Leave them out.")
         if MONTE_CARLO in ways and not base.mc_samples:
             raise DropAutError(f"{name}+mc needs --mc_samples of 1 or more.")
         if base.retrain_on_all and (SCALE in ways or name == CONCRETE):
             raise DropAutError("--retrain_on_all works with neither +scale nor concrete. Leave them out of --methods.")
-    if CONCRETE in wanted and importlib.util.find_spec("concretedropout") is None:
-        raise DropAutError("The method concrete needs another package: pip install concretedropout.")
+    for method, package in ((CONCRETE, "concretedropout"), (OPTUNA, "optuna")):
+        if members(method)[0] in wanted and importlib.util.find_spec(package) is None:
+            raise DropAutError(f"The method {method} needs another package: pip install {package}.")
 
 
 def _identity(settings: TrainSettings) -> dict[str, Any]:

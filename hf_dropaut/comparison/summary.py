@@ -8,7 +8,8 @@ from typing import Any
 
 from scipy import stats
 
-from .methods import GRID, GRID_METHODS, parse
+from ..tasks import Task, classification
+from .methods import members, parse
 from .table import Runs
 
 CONFIDENCE = 0.95
@@ -32,48 +33,66 @@ class Difference:
 
 @dataclass(frozen=True)
 class Row:
-    """Test figures, as means over the seeds. `compute` is `seconds` as a share of the baseline's."""
+    """Test figures at the best epoch, as means over the seeds.
+
+    `scores` has each seed's value of the task's headline metric, and `last_scores` the same at the last epoch, where
+    that is known. `compute` is `seconds` as a share of the baseline's.
+    """
 
     method: str
-    accuracies: list[float]
-    accuracy: float
+    scores: list[float]
+    score: float
     deviation: float | None
     difference: Difference
+    last_scores: list[float]
     log_loss: float
-    calibration_error: float
+    calibration_error: float | None
     drop_rate: float
     seconds: float
+    cpu_seconds: float
     compute: float
 
+    @property
+    def accuracies(self) -> list[float]:
+        return self.scores
 
-def outcome(runs: Runs, method: str, seed: int) -> dict[str, float]:
-    """One seed's test figures. The grid takes its best member by validation, and pays for all of them."""
+    @property
+    def accuracy(self) -> float:
+        return self.score
+
+
+def outcome(runs: Runs, method: str, seed: int, task: Task = classification.TASK) -> dict[str, Any]:
+    """One seed's test figures. A search chooses its member on validation data, and anew for the last epoch."""
     training, inference = parse(method)
-    members = [runs[name, seed] for name in (GRID_METHODS if training == GRID else [training])]
-
-    def merit(run: dict[str, Any]) -> tuple[float, float]:
-        validation = run["scores"][inference]["validation"]
-        return validation["accuracy"], -validation["log_loss"]
-
-    best, seconds = max(members, key=merit), sum(run["scores"][inference]["seconds"] for run in members)
-    return best["scores"][inference]["test"] | {"drop_rate": best["drop_rate"], "seconds": seconds}
+    found = [runs[name, seed] | runs[name, seed]["scores"][inference] for name in members(training)]
+    best = max(found, key=lambda run: task.merit(run["validation"]))
+    figures = best["test"] | {"drop_rate": best["drop_rate"]}
+    if all(run.get("last_test") for run in found):
+        figures["last"] = max(found, key=lambda run: task.merit(run["last_validation"]))["last_test"][task.headline]
+    return figures | {name: sum(run.get(name, 0.0) for run in found) for name in ("seconds", "cpu_seconds")}
 
 
-def summarise(runs: Runs, methods: Sequence[str], seeds: Sequence[int], baseline: str) -> list[Row]:
-    reference, rows = [outcome(runs, baseline, seed) for seed in seeds], []
+def summarise(
+    runs: Runs, methods: Sequence[str], seeds: Sequence[int], baseline: str, task: Task = classification.TASK
+) -> list[Row]:
+    reference, rows = [outcome(runs, baseline, seed, task) for seed in seeds], []
     for method in methods:
-        outcomes = [outcome(runs, method, seed) for seed in seeds]
-        means = {name: fmean(one[name] for one in outcomes) for name in outcomes[0] if name != "f1"}
-        accuracies = [one["accuracy"] for one in outcomes]
-        differences = [ours - theirs["accuracy"] for ours, theirs in zip(accuracies, reference, strict=True)]
+        outcomes = [outcome(runs, method, seed, task) for seed in seeds]
+        means = {name: fmean(one[name] for one in outcomes) for name in set.intersection(*map(set, outcomes))}
+        scores = [one[task.headline] for one in outcomes]
+        differences = [ours - theirs[task.headline] for ours, theirs in zip(scores, reference, strict=True)]
         rows.append(
             Row(
                 method=method,
-                accuracies=accuracies,
-                deviation=stdev(accuracies) if len(seeds) > 1 else None,
+                scores=scores,
+                score=means[task.headline],
+                deviation=stdev(scores) if len(seeds) > 1 else None,
                 difference=Difference.of(differences),
+                last_scores=[one["last"] for one in outcomes] if "last" in means else [],
+                log_loss=means[task.loss_metric],
+                calibration_error=means.get("calibration_error"),
                 compute=means["seconds"] / fmean(one["seconds"] for one in reference),
-                **means,
+                **{name: means[name] for name in ("drop_rate", "seconds", "cpu_seconds")},
             )
         )
     return rows

@@ -11,7 +11,7 @@ from ..migrations import format_1
 
 RUNS_FILE = "runs.csv"
 Runs = dict[tuple[str, int], dict[str, Any]]  # by training method and seed
-_SPLITS = ("validation", "test")
+_SPLITS = ("validation", "test", "last_validation", "last_test")  # at the best epoch, and at the last
 
 
 def read_runs(folder: Path) -> Runs:
@@ -21,6 +21,7 @@ def read_runs(folder: Path) -> Runs:
     for row in csv.DictReader(path.read_text(encoding="utf-8-sig").splitlines()):
         run = runs.setdefault((row["method"], int(row["seed"])), {"scores": {}})
         run |= {name: json.loads(row[name]) for name in ("best_epoch", "drop_rate", "settings")}
+        run |= {"cpu_seconds": float(row.get("cpu_seconds") or 0), "kinds": row.get("kinds", "")}
         run["scores"][row["way"]] = {"seconds": float(row["seconds"])} | {
             split: {key.removeprefix(f"{split}_"): float(row[key]) for key in row if key.startswith(split) and row[key]}
             for split in _SPLITS
@@ -35,7 +36,8 @@ def update_runs(folder: Path, changes: Runs) -> None:
         rows = [
             {"method": method, "seed": seed, "way": way, "seconds": round(scores["seconds"], 3)}
             | {"best_epoch": run["best_epoch"], "drop_rate": round(run["drop_rate"], 6)}
-            | {f"{split}_{name}": value for split in _SPLITS for name, value in scores[split].items()}
+            | {f"{split}_{name}": value for split in _SPLITS for name, value in scores.get(split, {}).items()}
+            | {"cpu_seconds": run.get("cpu_seconds") or "", "kinds": run.get("kinds", "")}
             | {"settings": json.dumps(run["settings"])}
             for (method, seed), run in sorted((read_runs(folder) | changes).items())
             for way, scores in run.get("scores", {}).items()
