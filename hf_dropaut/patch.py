@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import nn
-from transformers import AutoModel, PreTrainedConfig, PreTrainedModel
+from transformers import MODEL_MAPPING, AutoModel, PreTrainedConfig, PreTrainedModel
 
 from .batches import unwrap
 from .errors import DropAutError
@@ -18,9 +18,12 @@ from .layers import all_layers
 from .layers.config import NETWORK_VARIANTS, DropAutConfig, checked_kinds
 from .layers.kinds import ELEMENT
 from .sites.attach import install
+from .sites.conventions import warn_if_partly_covered
 from .sites.discovery import discover_sites
 from .sites.families import family_of
-from .sites.resolve import TIMM_WRAPPER, head_names, required_table_sites, table_sites
+from .sites.finding import required_sites
+from .sites.heads import watch_heads
+from .sites.resolve import head_names, table_sites
 from .sites.site import Site, check_kinds, chosen_sites, select, with_roles
 from .sites.table import ROWS
 
@@ -38,8 +41,8 @@ def patch_model(
     Args:
         model: A Transformers model, a timm model or any `nn.Module`.
         settings: A `DropAutConfig`. Its fields may also be given as keywords, such as `variant="units"`.
-        example_inputs: One batch. Needed only for an architecture that is not in the table, whose dropout
-            modules are then found by running it once.
+        example_inputs: One batch. With it, the dropout modules of an architecture that is not in the table are found
+            by running it once. Only a model without repeated blocks needs that.
     """
     settings = _settings(settings, options)
     if not isinstance(model, nn.Module):
@@ -48,7 +51,7 @@ def patch_model(
         raise DropAutError("This model is already patched. To patch it differently, start from export_plain(model).")
     _check_unwrapped(model)
     is_discovered = example_inputs is not None and table_sites(model) is None
-    sites = discover_sites(model, example_inputs) if is_discovered else required_table_sites(model)
+    sites = discover_sites(model, example_inputs) if is_discovered else required_sites(model)
     select(sites, settings.sites)
     family = family_of(model)
     chosen = chosen_sites(sites, settings, family)
@@ -59,12 +62,14 @@ def patch_model(
             f"{type(model).__name__} ran no nn.Dropout module that can be patched. Add nn.Dropout or "
             "hf_dropaut.BottleneckDropAut layers where you want dropout, or pass sites=['head'] for the last Linear."
         )
+    warn_if_partly_covered(model, [site for site in sites if site.kind == ELEMENT])
     sites = with_roles(sites, settings, family)
     if getattr(model, "name_or_path", ""):
         warn_if_outputs_change(settings)
     if isinstance(model, PreTrainedModel):
         become_patched(model, _record(settings, discovered=is_discovered).describing(model, sites))
     install(model, sites, settings)
+    watch_heads()
     return model
 
 
@@ -75,12 +80,7 @@ def patch_config(config: Config, settings: DropAutConfig | None = None, **option
         raise DropAutError(f"patch_config takes a config, not {type(config).__name__}. For a model, use patch_model.")
     if isinstance(config, PatchedConfig):
         raise DropAutError("This config is already patched. Start from the stock config.")
-    if config.model_type not in (*ROWS, TIMM_WRAPPER):
-        raise DropAutError(
-            f"model_type {config.model_type!r} is not among the known architectures. "
-            "Build the model, then call patch_model(model, example_inputs=batch)."
-        )
-    if settings.sites is not None:
+    if settings.sites is not None or config.model_type not in ROWS:
         select(_possible_sites(config), settings.sites)
     return patched_copy(config, _record(settings))
 
@@ -112,6 +112,8 @@ def _record(settings: DropAutConfig, *, discovered: bool = False) -> Record:
 
 def _possible_sites(config: Any) -> list[Site]:
     """The backbone's sites, and those of any task head."""
+    if type(config) not in MODEL_MAPPING:
+        raise DropAutError(f"AutoModel cannot build a {config.model_type!r}. Build the model, then call patch_model.")
     with torch.device("meta"):
         backbone = AutoModel.from_config(copy.deepcopy(config))
-    return [*required_table_sites(backbone), *(Site(name, 0, "", "input", 1) for name in head_names(backbone))]
+    return [*required_sites(backbone), *(Site(name, 0, "", "input", 1) for name in head_names(backbone))]

@@ -17,6 +17,7 @@ def all_layers(model: nn.Module, *, required: bool = False) -> dict[str, LevelDr
     """
     idle = {id(layer) for module in model.modules() for copy in _idle_copies(module) for layer in copy.modules()}
     found = [(path, m) for path, m in model.named_modules() if isinstance(m, LevelDropout) and id(m) not in idle]
+    found = [(path, layer) for path, layer in found if not (layer.site and layer.site.idle)]
     if required and not found:
         raise DropAutError(f"{type(model).__name__} has no automatic dropout. Call hf_dropaut.patch_model on it first.")
     names = Counter(layer.site.name for _, layer in found if layer.site)

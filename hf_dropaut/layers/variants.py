@@ -48,7 +48,7 @@ class _NetworkDropout(AutoDropout):
         super().reset_parameters(names)
         for name, parameter in self.named_parameters():
             # With test scaling the paper gives its AD network no gradient. DDP would wait for one.
-            parameter.requires_grad_(not (self.paper and self.test_scaling))
+            parameter.requires_grad_(not ((self.paper and self.test_scaling) or (self.site and self.site.idle)))
             if names is not None and name not in names:
                 continue
             if name == "hidden_weight" or (name == "weight" and self.paper):

@@ -111,8 +111,12 @@ def _make_layer(model: nn.Module, site: Site, settings: DropAutConfig | None, fa
     else:
         layer = plain_layer(site, own if settings.is_steered else top, top, steered=settings.is_steered)
     layer.site = site
+    if site.idle:  # DDP would wait for its gradients
+        layer.requires_grad_(False)
     neighbour = nearest_parameter(model, site.path)
-    return layer if neighbour is None else layer.to(neighbour.device, neighbour.dtype)
+    if neighbour is None:
+        return layer
+    return layer.to(layer.level.device if layer.level.is_meta else neighbour.device, neighbour.dtype)
 
 
 def plain_layer(site: Site, rate: float, top: float, *, steered: bool) -> LevelDropout:

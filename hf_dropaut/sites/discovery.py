@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -14,6 +14,8 @@ from torch.overrides import TorchFunctionMode
 from ..batches import eval_mode, run
 from ..layers import AutoDropout
 from .attach import SLOT
+from .blocks import find_blocks
+from .conventions import block_places
 from .families import entry_places
 from .modules import CHANNELS_FIRST, CONVOLUTIONS
 from .site import HEAD, Site, with_kinds
@@ -29,6 +31,8 @@ class _Call:
     input: Tensor
     output: Tensor
     dim: int
+    is_attention: bool = False
+    is_repeat: bool = False  # its parent has run before
 
 
 class _Trace(TorchFunctionMode):
@@ -39,6 +43,7 @@ class _Trace(TorchFunctionMode):
         self.dropouts: list[_Call] = []
         self.layers: list[_Call] = []
         self.reads: Counter[int] = Counter()
+        self.passes: Counter[str] = Counter()  # of each module
         self.inside_dropout = False
 
     def __torch_function__(
@@ -50,14 +55,19 @@ class _Trace(TorchFunctionMode):
             self.reads.update(map(id, _tensors((args, kwargs))))
         return result
 
+    def enter(self, path: str, module: nn.Module, args: tuple[Any, ...]) -> None:
+        self.passes[path] += 1
+
     def enter_dropout(self, module: nn.Module, args: tuple[Any, ...]) -> None:
         self.inside_dropout = True
 
     def leave_dropout(self, path: str, module: nn.Module, args: tuple[Any, ...], output: Tensor) -> Tensor:
         output = output.clone()  # in eval mode the output is the input, and the two must be told apart
-        if args and args[0].ndim > 1 and (isinstance(module, AutoDropout) or not _is_attention(args[0])):
+        if args and args[0].ndim > 1:
             dim = module.dim if isinstance(module, AutoDropout) else self._feature_axis(args[0])
-            self.dropouts.append(_Call(path, module, args[0], output, dim))
+            is_attention = not isinstance(module, AutoDropout) and _is_attention(args[0])
+            is_repeat = self.passes[path.rpartition(".")[0]] > 1
+            self.dropouts.append(_Call(path, module, args[0], output, dim, is_attention, is_repeat))
         self.reads[id(output)] = 0  # the id may have been a freed tensor's
         self.inside_dropout = False
         return output
@@ -103,6 +113,8 @@ def discover_sites(model: nn.Module, batch: Any) -> list[Site]:
     """
     trace = _watch(model, batch)
     classifier = next((call for call in reversed(trace.layers) if isinstance(call.module, nn.Linear)), None)
+    hidden = {call.path for call in trace.dropouts if not call.is_attention}
+    trace.dropouts = [call for call in trace.dropouts if call.path in hidden]  # a shared module counts every call
     calls, seen = Counter(call.path for call in trace.dropouts), Counter[str]()
     sites: list[Site] = []
     for call in trace.dropouts:
@@ -124,19 +136,28 @@ def discover_sites(model: nn.Module, batch: Any) -> list[Site]:
                 sink=trace.sink(call) if can_fold else None,
                 source=trace.source(call) if can_fold else (),
                 head=classifier is not None and classifier.input is call.output,
+                default=not call.is_attention,
+                idle=is_split and call.is_repeat,
             )
         )
         seen[call.path] += 1
     if classifier is not None and not any(site.head for site in sites):
         path, width = classifier.path, classifier.input.shape[-1]
         sites.append(Site(HEAD, len(sites), path, "input", width, sink=path, head=True, default=False))
-    return with_kinds([*entry_places(model), *sites])
+    blocks, paths = find_blocks(model), [site.path for site in sites if site.default]
+    bare = tuple(f"{block}." for block in blocks if not any(f"{path}.".startswith(f"{block}.") for path in paths))
+    # Where dropout is functional there was nothing to see, and the conventions decide.
+    unseen = [replace(site, optional=True) for site in block_places(model, blocks) if f"{site.path}.".startswith(bare)]
+    is_from_a_library = "pretrained_cfg" in vars(model) or hasattr(model, "config")
+    return with_kinds([*entry_places(model), *(unseen if is_from_a_library else ()), *sites])
 
 
 def _watch(model: nn.Module, batch: Any) -> _Trace:
     trace = _Trace()
     with torch.no_grad(), eval_mode(model), ExitStack() as hooks:
         for path, module in model.named_modules():
+            if any(isinstance(child, nn.Dropout) for child in module.children()):
+                hooks.enter_context(module.register_forward_pre_hook(partial(trace.enter, path)))
             is_free_dropout = isinstance(module, nn.Dropout) and not hasattr(module, SLOT)
             if is_free_dropout or isinstance(module, AutoDropout):
                 hooks.enter_context(module.register_forward_pre_hook(trace.enter_dropout))

@@ -11,7 +11,7 @@ Layer = Callable[[Tensor], Tensor]
 def on_input(layer: Layer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
     if args:
         return (on_output(layer, args[0]), *args[1:]), kwargs
-    name = "hidden_states" if "hidden_states" in kwargs else next(iter(kwargs))
+    name = "hidden_states" if "hidden_states" in kwargs else next(k for k, v in kwargs.items() if isinstance(v, Tensor))
     return args, kwargs | {name: on_output(layer, kwargs[name])}
 
 

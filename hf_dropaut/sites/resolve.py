@@ -8,7 +8,6 @@ from typing import Any
 from torch import nn
 from transformers import PreTrainedModel
 
-from ..errors import DropAutError
 from .families import entry_places
 from .modules import CHANNELS_FIRST, CONVOLUTIONS, drop_path_rates, lookup, output_width, unadapted
 from .site import HEAD, Site, join, with_kinds
@@ -66,17 +65,7 @@ def _entries(model: Any, row: Row, backbone: str) -> list[Site]:
 def head_names(model: nn.Module) -> list[str]:
     """The names of the sites that this architecture's task heads may have."""
     row = ROWS.get(_locate(model)[0])
-    return list(dict.fromkeys(rule.name for rule in row.heads)) if row else []
-
-
-def required_table_sites(model: nn.Module) -> list[Site]:
-    sites = table_sites(model)
-    if sites is None:
-        raise DropAutError(
-            f"{type(model).__name__} is not among the known architectures. "
-            "Call patch_model(model, example_inputs=batch), which finds its dropout modules by running it once."
-        )
-    return sites
+    return list(dict.fromkeys(rule.name for rule in row.heads)) if row else [HEAD]
 
 
 def backbone_path(model: Any) -> str:

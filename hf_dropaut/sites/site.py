@@ -31,10 +31,12 @@ class Site:
         source: Modules and parameters whose sum is dropped, which can absorb a scale vector instead.
         head: Whether this is the classifier's input.
         default: Whether the site is patched when `sites` is None.
-        place: What the values are: "hidden" states, a residual "branch", an "embedding", or the model's "input".
+        place: What the values are: "hidden" states, a residual "branch", an "embedding", or the "input" of
+            the model or of a "lora" adapter.
         spared: How many tokens at the start are never dropped.
         shortens: Whether dropped tokens can leave the sequence.
         optional: Whether a state dict may lack the site's layer, as those of version 0.1 do.
+        idle: Whether the call never comes, in a block that the model runs several times. It is kept for old files.
         kind: A key of `layers.kinds.KINDS`.
         role: "patched"; "scale" for a layer that drops as the stock model does and only holds a scale vector;
             or "stock" for no layer.
@@ -58,6 +60,7 @@ class Site:
     spared: int = 0
     shortens: bool = False
     optional: bool = False
+    idle: bool = False
     kind: str = ELEMENT
     role: str = STOCK
 
@@ -68,6 +71,11 @@ class Site:
 
     def matches(self, pattern: str) -> bool:
         return fnmatchcase(self.name, pattern) or (self.head and pattern == HEAD)
+
+    def under(self, prefix: str) -> "Site":
+        """This site, with its paths relative to a module that holds the model at `prefix`."""
+        moved = self.moved("", prefix + ".") if prefix else self
+        return replace(moved or self, name=self.name, head=self.head)
 
     def moved(self, old: str, new: str) -> "Site | None":
         """This site in a model whose backbone has the prefix `new` instead of `old`. None if it is outside."""
@@ -118,7 +126,7 @@ def chosen_sites(sites: Sequence[Site], settings: DropAutConfig, family: str) ->
     return [site for site in matching(sites, settings.sites) if site.kind in kinds]
 
 
-def check_kinds(wanted: Collection[str], sites: Sequence[Site]) -> None:
+def check_kinds(wanted: Collection[str], sites: Sequence[Any]) -> None:
     """Kinds that were asked for must have a place in the model. One list may serve several models, so some may not."""
     absent = [kind for kind in wanted if all(site.kind != kind for site in sites)]
     message = f"kinds: this model has no site for {', '.join(absent)} dropout."

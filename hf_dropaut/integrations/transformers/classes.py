@@ -12,8 +12,7 @@ from transformers.conversion_mapping import get_checkpoint_conversion_mapping, r
 from transformers.models.auto import image_processing_auto, modeling_auto, tokenization_auto
 
 from ... import models
-from ...layers import AutoDropout
-from ...sites.attach import SLOT, attach
+from ...sites.heads import watch_heads
 from .configs import MODEL_TYPE, PatchedConfig, forget_patch, stock_type_of, with_origin
 from .models import PatchedModel, building
 from .record import Record
@@ -71,6 +70,7 @@ def patched_config_class(stock: Any) -> Any:
         if stock in mapping:
             mapping.register(patched, mapping[stock], exist_ok=True)
     _watch_new_children()
+    watch_heads()
     return patched
 
 
@@ -105,12 +105,6 @@ def _on_new_child(parent: nn.Module, name: str, child: nn.Module | None) -> None
     if not (isinstance(parent, PatchedModel) or building.get()) and next(parent.children(), None) is None:
         stock: Any = type(parent)
         _set_class(parent, patched_model_class(stock))
-    # `model.classifier = nn.Linear(...)` keeps the head's site, but not a scale vector fitted to the old weights.
-    layer = getattr(dict(parent.named_children()).get(name), SLOT, None)
-    is_bare_linear = isinstance(child, nn.Linear) and not hasattr(child, SLOT)
-    if isinstance(layer, AutoDropout) and child is not None and is_bare_linear and layer.width == child.in_features:
-        layer.set_scale(None)
-        attach(child.train(layer.training), "input", layer)
 
 
 def patched_copy(config: Any, record: Record) -> Any:

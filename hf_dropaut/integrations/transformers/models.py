@@ -8,7 +8,7 @@ from torch import nn
 
 from ...layers import named_layers
 from ...sites.attach import install, uninstall
-from ...sites.resolve import table_sites
+from ...sites.finding import model_sites
 from ..peft import SitesInAdapters
 from .configs import read_record
 from .loading import finish_loading
@@ -41,7 +41,7 @@ class PatchedModel(SitesInAdapters):
             if inner is not self and isinstance(inner, PatchedModel):
                 uninstall(inner)  # type: ignore[arg-type]
                 inner.__class__ = inner.stock_class
-        if read_record(self.config).discovered or table_sites(self):  # type: ignore[arg-type]
+        if read_record(self.config).discovered or model_sites(self):  # type: ignore[arg-type]
             install_recorded(self, rewrite=False)  # a model around this one may be about to read the same config
 
     def save_pretrained(self, *args: Any, **kwargs: Any) -> Any:

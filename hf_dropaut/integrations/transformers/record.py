@@ -9,8 +9,9 @@ from ...errors import DropAutError
 from ...layers.config import DropAutConfig
 from ...migrations import format_1
 from ...sites.families import family_of
+from ...sites.finding import model_sites, required_sites
 from ...sites.modules import lookup
-from ...sites.resolve import backbone_path, head_names, required_table_sites, table_sites
+from ...sites.resolve import backbone_path, head_names
 from ...sites.site import SCALE_ONLY, Site, numbered, with_roles
 
 FORMAT_VERSION = 2
@@ -23,7 +24,7 @@ class Record:
     sites: Every site of the model. Empty in a config that no model has been built from.
     architecture: The class that the sites are those of, whose backbone's paths start with `prefix`.
     size: The width and the depth that they are those of.
-    discovered: Whether they were found by running the model, and not in the table.
+    discovered: Whether they were found by running the model, and not from the table or the conventions.
     changes_inference: Whether the stock class would predict differently from the same weights.
     """
 
@@ -71,12 +72,12 @@ class Record:
         name, prefix, size = _identity(model)
         scale_sites = [site.name for site in self.sites if site.role == SCALE_ONLY]
         if not self.discovered and (not self.sites or size != list(self.size)):
-            return with_roles(required_table_sites(model), self.settings, family_of(model), scale_sites)
+            return with_roles(required_sites(model), self.settings, family_of(model), scale_sites)
         sites = list(self.sites)
         if name != self.architecture:
             heads = [] if self.discovered else [*head_names(model), "embeddings.token"]  # these differ by task
             moved = (site.moved(self.prefix, prefix) for site in sites if site.name not in heads)
-            added = [site for site in table_sites(model) or () if site.name in heads]
+            added = [site for site in model_sites(model) if site.name in heads]
             sites = [*filter(None, moved), *with_roles(added, self.settings, family_of(model), scale_sites)]
         sites.sort(key=lambda site: site.place != "embedding")
         return numbered(site for site in sites if lookup(model, site.path) is not None)

@@ -1,0 +1,44 @@
+"""Keeping the head's site when a user replaces the head, as in `model.classifier = nn.Linear(...)`."""
+
+import warnings
+from dataclasses import replace
+from functools import cache
+
+from torch import nn
+from torch.nn.modules.module import register_module_module_registration_hook
+
+from ..layers import AutoDropout, LevelDropout, build_layer
+from .attach import SLOT, attach
+
+
+@cache
+def watch_heads() -> None:
+    """A plain module has no method of its own for that, so this is PyTorch's hook for all modules."""
+    register_module_module_registration_hook(_on_new_child)
+
+
+def _on_new_child(parent: nn.Module, name: str, child: nn.Module | None) -> None:
+    try:
+        old = nn.Module.__getattr__(parent, name)  # a wrapper's own method may not work before it is built
+    except AttributeError:
+        return
+    if child is None or not isinstance(old, nn.Module) or isinstance(old, LevelDropout):
+        return
+    heads = [layer for layer in old.modules() if isinstance(layer, AutoDropout) and layer.site and layer.site.head]
+    first = next((module for module in child.modules() if isinstance(module, nn.Linear)), None)
+    if not heads or first is None or any(isinstance(module, LevelDropout) for module in child.modules()):
+        return
+    layer = heads[0]
+    if getattr(old, SLOT, None) is not layer or layer.site.side != "input":
+        warnings.warn(f"The new {name} has no automatic dropout. Replace the head first, then patch.", stacklevel=4)
+        return
+    if layer.width != first.in_features:
+        fresh = build_layer(first.in_features, layer.settings).to(layer.level.device).train(layer.training)
+        fresh.site, fresh.top, fresh.is_rate_given = (
+            replace(layer.site, width=fresh.width),
+            layer.top,
+            layer.is_rate_given,
+        )
+        layer = fresh
+    layer.set_scale(None)  # it was fitted to the old weights
+    attach(child.train(layer.training), "input", layer)
