@@ -1,15 +1,20 @@
-"""Automatic dropout for Hugging Face models: patch one line, train once.
+"""Automatic dropout for Hugging Face models: one line, one run, and no rate to search for.
 
 Importing this package also lets the Auto classes and `pipeline()` load patched models.
 """
 
+from typing import TYPE_CHECKING, Any
+
 from .errors import DropAutError
 from .inference import export_plain, fit_scale_vectors, mc_predict
-from .integrations.trainer import DropAutCallback
 from .layers import BottleneckDropAut, DropAut, UnitsDropAut
 from .layers.config import DropAutConfig
+from .one_line import steer
 from .patch import patch_config, patch_model
-from .steering import RateSteering, drop_rates
+from .steering import RateSteering, Reading, Steering, drop_rates
+
+if TYPE_CHECKING:
+    from .integrations.trainer.callback import DropAutCallback
 
 __version__ = "0.1.0"
 
@@ -20,6 +25,8 @@ __all__ = [
     "DropAutConfig",
     "DropAutError",
     "RateSteering",
+    "Reading",
+    "Steering",
     "UnitsDropAut",
     "drop_rates",
     "export_plain",
@@ -27,4 +34,13 @@ __all__ = [
     "mc_predict",
     "patch_config",
     "patch_model",
+    "steer",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    if name != "DropAutCallback":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from .integrations.trainer.callback import DropAutCallback  # Trainer's modules load PEFT and more
+
+    return DropAutCallback

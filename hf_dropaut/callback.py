@@ -1,5 +1,5 @@
 """An import path of version 0.1. See `integrations.trainer`."""
 
-from .integrations.trainer import DropAutCallback
+from .integrations.trainer.callback import DropAutCallback
 
 __all__ = ["DropAutCallback"]

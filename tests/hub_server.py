@@ -16,7 +16,7 @@ class Hub(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.repos, self.private, self.blobs = {}, {}, {}
-        self.drops_uploads = False
+        self.drops_uploads, self.read_only = False, set()
 
     def revision(self, repo):
         return hashlib.sha1(repr(sorted(self.repos[repo].items())).encode()).hexdigest()
@@ -76,6 +76,8 @@ class Handler(BaseHTTPRequestHandler):
             return self.reply({"transfer": "basic", "objects": objects})
         repo = re.fullmatch(r"/api/models/(.+)/commit/main", path)[1]
         for line in map(json.loads, body.splitlines()):
+            if line["key"] == "deletedFile":
+                del hub.repos[repo][line["value"]["path"]]
             if line["key"] in ("file", "lfsFile"):
                 file = line["value"]
                 hub.repos[repo][file["path"]] = (
@@ -85,6 +87,8 @@ class Handler(BaseHTTPRequestHandler):
 
     def do_GET(self):
         hub, path = self.server, unquote(urlsplit(self.path).path)
+        if match := re.fullmatch(r"/api/models/(.+)/auth-check/write", path):
+            return self.reply({}, 403 if match[1] in hub.read_only else 200)
         match = re.fullmatch(r"(?:/api/models)?/([^/]+/[^/]+)(?:/(\w+)/[^/]+/?(.*))?", path)
         repo, kind, name = match.groups() if match else (None, None, None)
         if repo not in hub.repos:

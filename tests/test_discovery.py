@@ -10,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 import hf_dropaut as hd
 from hf_dropaut.layers import named_layers
+from tiny import first_tensor, tiny_batch, tiny_model
 from zoo import as_if_trained, batch_of, build, logits, loss_of
 
 
@@ -158,3 +159,15 @@ def test_patched_models_inside_a_plain_module():
     torch.testing.assert_close(
         logits(hd.export_plain(towers).left, batch_of("bert")), logits(towers.left, batch_of("bert"))
     )
+
+
+@pytest.mark.parametrize("name", ["xlnet", "albert", "bart"])
+def test_every_site_that_is_found_in_a_transformers_model_learns(name):
+    """XLNet shares a module with its attention, ALBERT repeats one block, and BART's dropout is functional."""
+    model = tiny_model(name)
+    model.apply(lambda module: setattr(module, "p", 0.1) if isinstance(module, nn.Dropout) else None)
+    hd.patch_model(model, example_inputs=tiny_batch(model), variant="dropaut")
+    ids = torch.randint(3, 90, (3, 11))
+    first_tensor(model.train()(input_ids=ids)).square().mean().backward()
+    assert len(named_layers(model)) >= 2
+    assert [key for key, p in model.named_parameters() if "dropaut" in key and p.requires_grad and p.grad is None] == []

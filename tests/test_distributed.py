@@ -80,3 +80,10 @@ def test_a_fully_sharded_step_and_save(folder, ranks):
         assert_same_tensors(model.state_dict(), load_file(folder / f"sharded-{rank}.safetensors"))
         assert hd.drop_rates(model) == ranks[rank]["sharded_rates"]
     assert model.classifier.dropaut.bias.all()
+
+
+@pytest.mark.parametrize("way", ["ddp", "fsdp", "trainer"])
+def test_ranks_agree_on_the_strength_exactly(ranks, way):
+    assert ranks[0]["strengths"][way] == ranks[1]["strengths"][way]
+    assert ranks[0]["strengths"][way][-1] > 0.2
+    assert ranks[0]["strengths"]["trainer"][0] == 2

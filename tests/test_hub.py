@@ -146,3 +146,25 @@ def test_private_is_refused_for_a_repository_that_is_public(hub, client, text_ru
     status, printed = client(command("push", text_run, "user/open", "--private"))
     assert (status, hub.repos["user/open"]) == (2, {})
     assert "is public" in printed
+
+
+def test_a_token_that_can_only_read_is_refused_before_training(hub, client, tmp_path, reviews):
+    hub.repos["user/theirs"], hub.private["user/theirs"], hub.read_only = {}, False, {"user/theirs"}
+    flags = (
+        "--train_file",
+        reviews,
+        "--output_dir",
+        tmp_path / "run",
+        "--push_to_hub",
+        "--hub_model_id",
+        "user/theirs",
+    )
+    status, printed = client(command("train", *TEXT_FLAGS, *flags))
+    assert (status, "(403)" in printed, (tmp_path / "run").exists()) == (2, True, False)
+
+
+def test_a_push_removes_our_outdated_files_and_no_others(hub, client, text_run):
+    assert client(command("push", text_run, "user/twice"))[0] == 0
+    hub.repos["user/twice"]["notes.txt"] = b"mine"
+    assert client(command("push", text_run, "user/twice", "--patched"))[0] == 0
+    assert {"notes.txt", "dropaut.safetensors"} & hub.repos["user/twice"].keys() == {"notes.txt"}

@@ -60,3 +60,23 @@ def test_no_sample_is_kept():
 def test_bad_arguments(options, message):
     with pytest.raises(hd.DropAutError, match=message):
         hd.mc_predict(nn.Linear(2, 2), torch.ones(1, 2), **options)
+
+
+def test_labels_that_can_occur_together_have_a_probability_each():
+    model = hd.patch_model(build("bert", problem_type="multi_label_classification"))
+    torch.nn.init.constant_(model.classifier.bias, 3.0)
+    prediction = hd.mc_predict(model, batch_of("bert"), samples=16)
+    torch.testing.assert_close(prediction.probabilities, logits(model, batch_of("bert")).sigmoid(), atol=0.02, rtol=0)
+    assert prediction.mutual_information.shape == (4,)
+
+
+def test_a_regression_model_is_refused():
+    with pytest.raises(hd.DropAutError, match="regression"):
+        hd.mc_predict(hd.patch_model(build("bert", num_labels=1, problem_type="regression")), batch_of("bert"))
+
+
+def test_a_stock_models_functional_dropout_is_sampled_and_none_at_all_warns():
+    options = {"hidden_dropout_prob": 0.0, "initializer_range": 0.5}
+    assert hd.mc_predict(build("bert", **options), batch_of("bert")).mutual_information.max() > 1e-4
+    with pytest.warns(UserWarning, match="samples do not differ"):
+        hd.mc_predict(build("bert", attention_probs_dropout_prob=0.0, **options), batch_of("bert"))

@@ -175,3 +175,33 @@ def test_a_patched_model_warns_once_if_it_is_never_steered():
         for _ in range(510):
             model(**batch)
     assert sum("not being steered" in str(warning.message) for warning in caught) == 1
+
+
+@pytest.mark.parametrize(
+    ("name", "attribute", "head"),
+    [
+        ("bert", "classifier", lambda: nn.Sequential(nn.Linear(32, 8), nn.ReLU(), nn.Linear(8, 3))),
+        ("timm-vit", "head", lambda: nn.Linear(32, 5)),
+    ],
+)
+def test_any_new_head_keeps_its_dropout(name, attribute, head):
+    model, shares = hd.patch_model(build(name), rate=0.5), []
+    setattr(model, attribute, head())
+    getattr(model, attribute).register_forward_hook(lambda _, args, out: shares.append((args[0] == 0).float().mean()))
+    loss_of(model.train(), batch_of(name, 64))
+    assert shares == [pytest.approx(0.5, abs=0.05)]
+
+
+def test_a_head_that_cannot_keep_its_dropout_warns():
+    model = hd.patch_model(build("roberta"))
+    with pytest.warns(UserWarning, match="The new classifier has no automatic dropout"):
+        model.classifier = nn.Linear(32, 3)
+
+
+def test_saving_a_pruned_model_keeps_its_rates(tmp_path):
+    model = as_if_trained(hd.patch_model(build("bert", num_hidden_layers=3)))
+    del model.bert.encoder.layer[1]
+    model.config.num_hidden_layers, before = 2, list(hd.drop_rates(model).values())
+    model.save_pretrained(tmp_path)
+    assert list(hd.drop_rates(model).values()) == before
+    assert hd.drop_rates(type(model).from_pretrained(tmp_path)) == hd.drop_rates(model)

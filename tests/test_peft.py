@@ -61,3 +61,23 @@ def test_lora_in_trainer_then_merge_scale_and_export(tmp_path):
 def test_patching_after_peft_is_refused():
     with pytest.raises(hd.DropAutError, match="Patch it first"):
         hd.patch_model(get_peft_model(build("bert"), LoraConfig()))
+
+
+@pytest.mark.parametrize("trainable", [False, True])
+def test_an_adapter_that_was_made_without_us_loads_on_a_patched_base(tmp_path, trainable):
+    base, batch = build("bert"), batch_of("bert")
+    config = LoraConfig(task_type="SEQ_CLS", init_lora_weights=False, modules_to_save=["word_embeddings"])
+    (stock := get_peft_model(copy.deepcopy(base), config).eval()).save_pretrained(tmp_path)
+    loaded = PeftModel.from_pretrained(hd.patch_model(base), tmp_path, is_trainable=trainable)
+    assert torch.equal(logits(loaded.eval(), batch), logits(stock, batch))
+
+
+def test_each_adapter_has_its_own_rates(tmp_path):
+    base = hd.patch_model(build("bert"))
+    model = get_peft_model(copy.deepcopy(base), LoraConfig(task_type="SEQ_CLS"))
+    model.add_adapter("other", LoraConfig(task_type="SEQ_CLS"))
+    model.set_adapter("other")
+    hd.RateSteering(model).strength = 0.8
+    model.save_pretrained(tmp_path)
+    assert hd.drop_rates(PeftModel.from_pretrained(copy.deepcopy(base), tmp_path / "other")) == hd.drop_rates(model)
+    assert hd.drop_rates(PeftModel.from_pretrained(copy.deepcopy(base), tmp_path)) == hd.drop_rates(base)

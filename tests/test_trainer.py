@@ -1,10 +1,18 @@
 import pytest
 import torch
 from datasets import Dataset
-from transformers import AutoModelForCausalLM, Trainer, TrainerCallback, TrainingArguments
+from peft import PromptTuningConfig, get_peft_model
+from transformers import (
+    AutoModelForCausalLM,
+    AutoModelForQuestionAnswering,
+    Trainer,
+    TrainerCallback,
+    TrainingArguments,
+)
 
 import hf_dropaut as hd
 from helpers import assert_same_tensors, weights_of
+from tiny import tiny_model
 from zoo import batch_of, build
 
 
@@ -137,3 +145,45 @@ def test_mistakes_are_caught_before_the_first_step(tmp_path):
         trainer_of(tmp_path, model=model, trainer_options={"optimizers": (optimizer, None)}).train()
     with pytest.raises(hd.DropAutError, match="one non-empty data set"):
         hd.DropAutCallback({"train": [1], "test": [2]})
+
+
+@pytest.mark.parametrize("columns", [("start_positions", "end_positions"), ("topic", "tone")])
+def test_loss_fn_gets_several_label_columns_as_a_dict(tmp_path, columns):
+    class Custom(Trainer):
+        def compute_loss(self, model, inputs, **_):
+            return model(inputs["input_ids"]).start_logits.square().mean()
+
+    data = [{"input_ids": row["input_ids"], **dict.fromkeys(columns, 1)} for row in rows("bert", 0, 32)]
+    seen, model = [], hd.patch_model(build("bert", AutoModelForQuestionAnswering, num_labels=2))
+    callback = hd.DropAutCallback(data[16:], loss_fn=lambda _, labels: seen.append(tuple(labels)) or torch.ones(()))
+    arguments = TrainingArguments(tmp_path, max_steps=4, label_names=list(columns), save_strategy="no")
+    (Custom if "topic" in columns else Trainer)(model, arguments, train_dataset=data[:16], callbacks=[callback]).train()
+    assert set(seen) == {columns}
+
+
+def test_a_summed_loss_is_compared_on_whole_batches(tmp_path):
+    data = [{"input_values": torch.randn(400), "labels": torch.randint(1, 90, (5,))} for _ in range(48)]
+    model, callback = hd.patch_model(tiny_model("wav2vec2")), hd.DropAutCallback(data[16:])
+    trainer = trainer_of(tmp_path, "bert", model, callback, {"train_dataset": data[:16]}, learning_rate=0.0)
+    trainer.train()
+    assert model.config.ctc_loss_reduction == "sum"
+    assert losses_of(trainer) == pytest.approx([1] * 5, abs=0.03)
+
+
+def test_a_loss_that_trainer_has_divided_by_the_accumulation(tmp_path):
+    data = [{"input_ids": row["input_ids"], "labels": row["input_ids"]} for row in rows("gpt2", 1, 96)]
+    tuning = PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
+    model = get_peft_model(hd.patch_model(build("gpt2", AutoModelForCausalLM)), tuning)
+    options = {"learning_rate": 0.0, "gradient_accumulation_steps": 4}
+    trainer = trainer_of(
+        tmp_path, "gpt2", model, hd.DropAutCallback(data[64:]), {"train_dataset": data[:64]}, **options
+    )
+    trainer.train()
+    assert losses_of(trainer) == pytest.approx([1] * 5, abs=0.05)
+
+
+def test_a_stream_with_label_smoothing(tmp_path):
+    stream = {"train_dataset": Dataset.from_list(rows("bert", 0, 16)).to_iterable_dataset()}
+    trainer = trainer_of(tmp_path, trainer_options=stream, label_smoothing_factor=0.1, max_steps=40)
+    trainer.train()
+    assert hd.drop_rates(trainer.model)["head"] > 0.1

@@ -15,10 +15,11 @@ from ..inference.export import CannotFoldError, export_plain
 from ..layers import named_layers
 from ..steering import drop_rates
 from ..tasks import Task, load_trained
-from .folders import PLOTS, check_replaceable, read_results, staged, write_model_folder
+from .folders import PLOTS, RESULTS_FILE, check_replaceable, read_results, staged, write_model_folder
 from .hub import ensure_repo, upload
 
 LEARNED_FILE = "dropaut.safetensors"
+_OUTDATED = (LEARNED_FILE, RESULTS_FILE, *PLOTS, "model.safetensors*", "model-*-of-*.safetensors")
 
 
 def export(source: Path, target: Path, *, overwrite: bool = False) -> None:
@@ -47,7 +48,7 @@ def push(source: Path, repo: str, *, private: bool = False, patched: bool = Fals
         warnings.warn(f"{error.cause} Pushing the patched model, which needs hf_dropaut to load.", stacklevel=2)
     with tempfile.TemporaryDirectory() as stage:
         _write(Path(stage), source, task, model, processor, plain, repo)
-        return upload(Path(stage), repo, advice=advice)
+        return upload(Path(stage), repo, advice=advice, outdated=_OUTDATED)
 
 
 def _write(stage: Path, source: Path, task: Task, model: Any, processor: Any, plain: Any, repo: str | None) -> None:

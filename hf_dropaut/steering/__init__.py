@@ -3,6 +3,7 @@
 from .controller import Controller, RateSteering, Reading
 from .level_rule import NOISE_BUDGET, STEERING_INTERVAL, TOLERANCE, held_out_size
 from .rates import drop_rates, unit_statistics
+from .session import Steering
 
 __all__ = [
     "NOISE_BUDGET",
@@ -11,6 +12,7 @@ __all__ = [
     "Controller",
     "RateSteering",
     "Reading",
+    "Steering",
     "drop_rates",
     "held_out_size",
     "unit_statistics",

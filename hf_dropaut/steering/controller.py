@@ -161,10 +161,10 @@ class Controller:
         return fmean(layer.rate for layer in [layer for layer in layers if layer.kind == ELEMENT] or layers)
 
     def state_dict(self) -> dict[str, Any]:
-        """Plain data for JSON."""
-        self.read_losses()
+        """Plain data for JSON. It involves no other process, so losses that were not yet averaged are this one's."""
+        losses = self._losses + [float(loss.float().mean()) for loss in self._unread]
         history = [reading.to_dict() for reading in self.history]
-        return {"losses": list(self._losses), "history": history, "rule": asdict(self._state)}
+        return {"losses": losses, "history": history, "rule": asdict(self._state)}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Under the rule that `gain` selects, the rates themselves are saved with the model."""
@@ -178,7 +178,7 @@ class Controller:
         if not losses:
             return []
         is_shared = distributed.is_available() and distributed.is_initialized()
-        device = self._all[0].level.device if is_shared else losses[-1].device
+        device = self._all[0].level.device if is_shared and losses[-1].is_cpu else losses[-1].device
         values = torch.stack([loss.to(device, torch.float32).mean() for loss in losses])
         if is_shared:
             distributed.all_reduce(values.div_(distributed.get_world_size()))

@@ -2,13 +2,15 @@
 
 from collections.abc import Mapping
 from dataclasses import asdict
+from datetime import timedelta
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from accelerate import PartialState
-from accelerate.utils import broadcast_object_list, set_seed
+from accelerate.utils import set_seed
+from torch import distributed
 
 from ..data.batching import load_batches, ordered_batches, shuffled_batches, spread_batch
 from ..data.splits import stratified_order
@@ -30,12 +32,18 @@ _PROBE_EXAMPLES = 64
 def fit_once(model: Any, data: Data, batch_size: int, seed: int, **options: Any) -> dict[str, Any]:
     """Fit scale vectors in the main process, and give every process the result."""
     shared: list[Any] = [None]
+    # NCCL gives up on a process after ten minutes, and a fit can take longer.
+    waiting_room = (
+        distributed.new_group(backend="gloo", timeout=timedelta(days=7)) if PartialState().num_processes > 1 else None
+    )
     if PartialState().is_main_process:
         rng = np.random.default_rng(seed)
         train = load_batches(data.train, shuffled_batches(data.train, batch_size, 1, rng))
         validation = load_batches(data.validation, ordered_batches(data.validation, batch_size))
         shared = [fit_scale_vectors(model, train, validation, **options)]
-    (report,) = broadcast_object_list(shared)
+    if waiting_room is not None:
+        distributed.broadcast_object_list(shared, group=waiting_room)
+    (report,) = shared
     for name, layer in scale_layers(model, list(report.vectors), spread_batch(data.validation, 2)).items():
         layer.set_scale(report.vectors[name])
     refresh_guards(model)

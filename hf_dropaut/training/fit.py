@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 from accelerate import Accelerator, DistributedType
 from accelerate.tracking import get_available_trackers
-from accelerate.utils import set_seed
+from accelerate.utils import DistributedDataParallelKwargs, set_seed
 
 from ..errors import DropAutError
 from .checkpoints import Checkpoints, Progress, find_checkpoint, read_progress
@@ -76,6 +76,7 @@ def start_accelerator(folder: Path, mixed_precision: str | None, report_to: Sequ
         log_with=trackers or None,
         project_dir=str(folder),
         step_scheduler_with_optimizer=False,
+        kwargs_handlers=[DistributedDataParallelKwargs(find_unused_parameters=True)],  # such as DINOv2's mask token
     )
     if accelerator.distributed_type in (DistributedType.FSDP, DistributedType.DEEPSPEED, DistributedType.MEGATRON_LM):
         raise DropAutError("This script supports DDP only. For sharded training, use Trainer with DropAutCallback.")

@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import torch
+from accelerate.state import AcceleratorState
 from safetensors.torch import save_file
 from torch import distributed
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
@@ -18,6 +19,7 @@ import hf_dropaut as hd
 from hf_dropaut.cli import main
 from hf_dropaut.layers import named_layers
 from hf_dropaut.training import finish, fit, run
+from test_steer_trainer import trainer_of
 from zoo import batch_of, build, loss_of
 
 folder, flags = Path(sys.argv[1]), sys.argv[2:]
@@ -51,7 +53,7 @@ def library_checks():
     for _ in range(2):  # the second step fails if a trainable parameter got no gradient
         loss_of(paper, batch_of("vit")).backward()
 
-    model, mesh = hd.patch_model(build("bert")).train(), init_device_mesh("cpu", (2,))
+    model, mesh = hd.patch_model(build("bert"), variant="dropaut").train(), init_device_mesh("cpu", (2,))
     for module in (*model.bert.encoder.layer, model):
         fully_shard(module, mesh=mesh)
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-2)
@@ -62,6 +64,38 @@ def library_checks():
     seen["sharded_rates"] = hd.drop_rates(model)
     save_file({name: tensor.contiguous() for name, tensor in state.items()}, folder / f"sharded-{rank}.safetensors")
     model.save_pretrained(folder / "sharded", state_dict=state, is_main_process=rank == 0)
+
+
+def steered_loop(wrap):
+    """Each process has its own data, and the plain model is steered before it is wrapped."""
+    torch.manual_seed(0)
+    model = build("vit").train()
+    torch.manual_seed(rank + 1)
+    train, held_out = ({"pixel_values": torch.randn(8, 3, 32, 32), "labels": torch.randint(3, (8,))} for _ in range(2))
+    with hd.steer(model, held_out=[held_out], total_steps=30) as steering:
+        wrapped = wrap(model)
+        optimizer = torch.optim.AdamW(wrapped.parameters(), lr=3e-3)
+        for _ in range(30):
+            optimizer.zero_grad()
+            (loss := wrapped(**train).loss).backward()
+            optimizer.step()
+            steering.step(loss)
+    return [reading.strength for reading in steering.history]
+
+
+def sharded(model):
+    mesh = init_device_mesh("cpu", (2,))
+    for module in (*model.vit.layers, model):
+        fully_shard(module, mesh=mesh)
+    return model
+
+
+def steered_trainer():
+    trainer = trainer_of(folder / "trainer", use_cpu=True, gradient_accumulation_steps=2, per_device_train_batch_size=4)
+    steering = hd.steer(trainer)
+    trainer.train()
+    AcceleratorState._reset_state()
+    return [trainer.args.world_size, *(reading.strength for reading in steering.history)]
 
 
 def counted(function, key):
@@ -83,6 +117,11 @@ def watched_model(*args, build_model=fit.build_model):
 
 
 library_checks()
+seen["strengths"] = {
+    "ddp": steered_loop(DistributedDataParallel),
+    "fsdp": steered_loop(sharded),
+    "trainer": steered_trainer(),
+}
 models = []
 fit.build_model = watched_model
 run.write_run = counted(run.write_run, "writes")
