@@ -25,3 +25,9 @@ def check_count(name: str, value: object) -> None:
     """None, or a whole number from 1."""
     if value is not None and not (isinstance(value, Integral) and int(value) >= 1):
         raise DropAutError(f"{name}={value!r}: use a whole number, 1 or more.")
+
+
+def brief(value: object, limit: int = 200) -> str:
+    """For an error message. Another library's may hold a whole column."""
+    text = " ".join(str(value).split())
+    return text if len(text) <= limit else text[: limit - 3] + "..."

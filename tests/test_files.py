@@ -1,9 +1,11 @@
 """Users' files, as they really save them."""
 
 import csv
+import gzip
 import json
 
 import numpy as np
+import openpyxl
 import pytest
 from datasets import ClassLabel, Dataset, DatasetDict
 from hypothesis import given
@@ -64,11 +66,20 @@ def test_other_formats_give_the_clean_result(tmp_path, clean):
     Dataset.from_list(records).to_parquet(tmp_path / "a [1].parquet")
     hinted = write_reviews(tmp_path / "sep.csv", ROWS, delimiter=";")
     hinted.write_bytes(b"sep=;\n" + hinted.read_bytes())
-    for name in ("a.jsonl", "a [1].parquet", "sep.csv"):
+    (tmp_path / "a.json").write_text(json.dumps(records, indent=1))
+    (tmp_path / "a.csv.gz").write_bytes(gzip.compress(hinted.read_bytes()))
+    write_reviews(tmp_path / "tabs.txt", ROWS, delimiter="\t")
+    book = openpyxl.Workbook()
+    for row in [(), ("text", "label"), *ROWS]:
+        book.active.append(row)
+    for (cell,) in book.active.iter_rows(max_col=1):
+        cell.data_type = "s" if cell.value else "n"
+    book.save(tmp_path / "a.xlsx")
+    for name in ("a.jsonl", "a [1].parquet", "sep.csv", "a.json", "a.csv.gz", "tabs.txt", "a.xlsx"):
         assert contents(splits_of(tmp_path / name)) == clean
 
 
-@pytest.mark.parametrize("encoding", ["cp1252", "utf-16"])
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16", "utf-16-le", "utf-16-be"])
 def test_another_encoding_must_be_named(tmp_path, clean, encoding):
     path = write_reviews(tmp_path / "a.csv", ROWS, encoding=encoding)
     with pytest.raises(DropAutError, match="a.csv is not in the encoding utf-8.*--file_encoding"):
@@ -88,6 +99,8 @@ def test_an_edited_file_is_read_again(tmp_path):
         (["2", "1"], ["1", "2"]),
         (["1", "-1"], ["-1", "1"]),
         (["10", "9.0", "+9", "9,00"], ["9", "10"]),
+        (["042", "007"], ["007", "042"]),
+        (["#sport", "#news"], ["#news", "#sport"]),
         (["None", "NA"], ["NA", "None"]),
         (["TRUE", "False"], ["false", "true"]),
         (["caf\u00e9", "cafe\u0301", "C", "C++"], ["C", "C++", "caf\u00e9"]),
@@ -128,19 +141,25 @@ GOOD = "good,a\nbad,b\n" * 12
         ("a.csv", "text,label\nx,1\ny,0\nz,#N/A\n", "row 4: .*looks like a missing value"),
         ("a.jsonl", '{"text": "x", "label": 1}\n{"text": "y", "label": NaN}', "row 2: .*looks like a missing value"),
         ("a.csv", "text,label,body\n,a,x\n ,b,y\n", "column 'text' is empty in every row"),
-        ("a.csv", f"text,label\n{GOOD}x,a|b\n", "row 26: .*Multi-label"),
-        ("a.csv", "text,label\nx,1\ny,0.25\n", "row 3: .*Regression"),
-        ("a.csv", "text,label\n" + "".join(f"x,{i}\n" for i in range(50)), "Regression"),
+        ("a.csv", f"text,label\n{GOOD}x,a|b\n", "row 26: .*--task multi-label"),
+        ("a.csv", "text,label\nx,1\ny,0.25\n", "row 3: .*--task regression"),
+        ("a.csv", "text,label\n" + "".join(f"x,{i}\n" for i in range(50)), "--task regression"),
         ("a.csv", "text,label\nx,a\ny,a\n", "two classes or more"),
         ("a.csv", "text,label\nx,a\ny,b\n", "too few rows"),
         ("a.csv", "text,label\n", "no data rows"),
         ("a.csv", "", "is empty"),
         pytest.param("a.csv", f"text,label\n{'x' * 1_000_001},a\n", "row 2: .*limit of 1,000,000", id="long"),
-        ("a.jsonl", '{"text": "x", "label": [0, 1]}', "a.jsonl, row 1: .*Multi-label"),
+        ("a.jsonl", '{"text": "x", "label": [0, 1]}', "a.jsonl, row 1: .*--task multi-label"),
         ("a.jsonl", '{"text": "x", "label": 1}\n\n{"text": "y", "label": null}', "a.jsonl, row 3: the label is empty"),
         ("a.jsonl", '{"text": "x", "label": 1}\n{"text": ', "a.jsonl, row 2: this is not a JSON object"),
         ("a.parquet", "not parquet", "a.parquet cannot be read"),
-        ("a.xlsx", "", "Save it as CSV"),
+        ("a.xls", "", "Save it as CSV"),
+        ("a.xlsx", "not a workbook", "a.xlsx cannot be read"),
+        ("a.csv.gz", "not gzip", "a.csv.gz cannot be read"),
+        ("a.json", '[{"text": "x", "label": 1}, 3]', "row 2: this is not a JSON object"),
+        ("a.csv", f"text,label\n{GOOD}x,#REF!\n", "row 26: .*from a spreadsheet"),
+        ("a.csv", "text,label\nx,07\ny,7\n", "row 3: .*leading zeros"),
+        ("a.csv", f'text,label\n{GOOD}"so they said,a\n{GOOD}13",b\n', "row 26: a quote joins 26 lines"),
     ],
 )
 def test_errors_name_the_file_the_row_and_the_cause(tmp_path, name, text, message):
@@ -203,3 +222,32 @@ def test_folders_of_splits(tmp_path):
     for folder in ("saved", "shards"):
         splits = load_splits(DataSettings(dataset_name=str(tmp_path / folder)), 0)
         assert (splits.classes, len(splits.train), len(splits.test)) == (["worse", "better"], 32, 4)
+
+
+@pytest.mark.parametrize("texts", [('"so they said', 'a screen of 13"'), ('"Great" film', 'the "end')])
+def test_a_tsv_without_quoting_keeps_its_quotes(tmp_path, texts):
+    rows = [(texts[0], "negative"), *review_rows(30), (texts[1], "positive")]
+    (tmp_path / "a.tsv").write_text("".join(f"{text}\t{label}\n" for text, label in [("text", "label"), *rows]))
+    assert sorted(row for part in contents(splits_of(tmp_path / "a.tsv")) for row in part) == sorted(rows)
+
+
+def test_two_files_for_one_split_are_refused(tmp_path):
+    write_reviews(tmp_path / "train.csv")
+    (tmp_path / "train.jsonl").write_text('{"text": "x", "label": 1}')
+    with pytest.raises(DropAutError, match="both train.csv and train.jsonl"):
+        load_splits(DataSettings(dataset_name=str(tmp_path)), 0)
+
+
+def test_text_shards_are_read_as_one_file_is(tmp_path):
+    for number in (1, 2):
+        write_reviews(tmp_path / f"train_{number}.csv", [("NA", label) for label in ("007", "042") * 10])
+    splits = load_splits(DataSettings(dataset_name=str(tmp_path)), 0)
+    assert {row for part in contents(splits) for row in part} == {("NA", "007"), ("NA", "042")}
+    assert splits.train.table.where(20).endswith("train_2.csv, row 2")
+
+
+@pytest.mark.parametrize("rows", [[("x", "long " * 9999)] * 30, [("x", ["long"] * 9999)] * 30])
+def test_an_error_is_short(tmp_path, rows):
+    with pytest.raises(DropAutError) as error:
+        splits_of(write_reviews(tmp_path / "a.csv", rows))
+    assert len(str(error.value)) < 400

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from datasets import ClassLabel, Image
@@ -32,21 +32,28 @@ class Columns:
     label: str  # empty if the task has none
     inputs: tuple[str, ...]  # one image column, or one or two text columns
     is_image: bool
+    more_labels: tuple[str, ...] = ()  # if each label has its own column
+    are_words: bool = False  # the text is a list of words
 
     def in_table(self, table: Table) -> "Columns":
         """The same columns as another file spells them."""
-        inputs = tuple(_find(table, name) for name in self.inputs)
-        return Columns(self.label and _find(table, self.label), inputs, self.is_image)
+        inputs = tuple(find_column(table, name) for name in self.inputs)
+        more = tuple(find_column(table, name) for name in self.more_labels)
+        return replace(self, label=self.label and find_column(table, self.label), inputs=inputs, more_labels=more)
 
 
 def infer_columns(table: Table, settings: DataSettings, *, labelled: bool = True) -> Columns:
     """The columns that the flags name, and the others where only one reading is possible."""
     given = (settings.label_column, settings.image_column, settings.text_column, settings.text_pair_column)
-    label, image, text, pair = (name and _find(table, name) for name in given)
-    free = [name for name in _names(table) if name not in (label, image, text, pair)]
-    sample = _sample(table)
+    label, image, text, pair = (name and find_column(table, name) for name in given)
+    free = [name for name in column_names(table) if name not in (label, image, text, pair)]
+    sample = sample_of(table)
     label = (label or _one(table, "label", _label_candidates(table, free, sample))) if labelled else ""
-    free = [name for name in free if name != label]
+    free = [
+        name
+        for name in free
+        if name != label and (labelled or name not in _named(free, _LABEL_NAMES) or len(free) == 1)
+    ]
     images = [name for name in free if isinstance(table.rows.features[name], Image) or _are_paths(sample[name])]
     if image or (images and not text and not pair):
         return Columns(label, (image or _one(table, "image", images),), is_image=True)
@@ -64,32 +71,34 @@ def _key(name: str) -> str:
     return "_".join(name.casefold().split())
 
 
-def _names(table: Table) -> list[str]:
+def column_names(table: Table) -> list[str]:
     return [name for name in table.rows.column_names if name != ROW]
 
 
-def _listed(names: Sequence[str]) -> str:
-    return ", ".join(repr(name[:40]) for name in names)
+def listed(names: Sequence[str]) -> str:
+    return ", ".join(repr(name[:40]) for name in names[:10]) + (
+        f" and {len(names) - 10} more" if len(names) > 10 else ""
+    )
 
 
-def _find(table: Table, wanted: str) -> str:
-    names = _names(table)
+def find_column(table: Table, wanted: str) -> str:
+    names = column_names(table)
     matches = [wanted] if wanted in names else [name for name in names if _key(name) == _key(wanted)]
     if len(matches) != 1:
-        raise DropAutError(f"{table.origin} has no column {wanted!r}. Its columns are {_listed(names)}.")
+        raise DropAutError(f"{table.origin} has no column {wanted!r}. Its columns are {listed(names)}.")
     return matches[0]
 
 
 def _one(table: Table, kind: str, candidates: Sequence[str]) -> str:
     if len(candidates) != 1:
         raise DropAutError(
-            f"{table.origin}: cannot tell which of {_listed(candidates or _names(table))} is the {kind} column. "
+            f"{table.origin}: cannot tell which of {listed(candidates or column_names(table))} is the {kind} column. "
             f"Name it with --{kind}_column, and check that the first row is the header."
         )
     return candidates[0]
 
 
-def _sample(table: Table) -> dict[str, list[Any]]:
+def sample_of(table: Table) -> dict[str, list[Any]]:
     """Rows from all over the table, which may be sorted by class."""
     if not len(table.rows):
         raise DropAutError(f"{table.origin} has no data rows.")
@@ -109,6 +118,7 @@ def _label_candidates(table: Table, free: Sequence[str], sample: dict[str, list[
         _named(free, _LABEL_NAMES)
         or [name for name in free if isinstance(table.rows.features[name], ClassLabel)]
         or ([name for name in free if repeats(sample[name])] if len(free) > 1 else list(free))
+        or _named(free, [("score", "rating", "value", "tags")])
     )
 
 

@@ -1,14 +1,15 @@
 """A model's tokenizer or image processor: the saved one, or one that is fitted to the training split."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from transformers import MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING, AutoImageProcessor, AutoTokenizer
 
-from ..errors import DropAutError
-from .images import fit_image_processor
+from ..errors import DropAutError, brief
+from .formats import MAX_TEXT_CHARACTERS
+from .images import fit_image_processor, open_image
 from .splits import Split
 from .text import train_wordpiece, with_clean_up
 
@@ -25,7 +26,7 @@ def loading(name: str) -> Iterator[None]:
     except DropAutError:
         raise
     except Exception as error:
-        raise DropAutError(f"{name} cannot be loaded: {error}") from error
+        raise DropAutError(f"{name} cannot be loaded: {brief(error, 400)}") from error
 
 
 def takes_images(config: Any) -> bool:
@@ -73,3 +74,14 @@ def token_limit(config: Any, wanted: int | None) -> int:
     if wanted and wanted > limit:
         raise DropAutError(f"--max_length {wanted} is over this model's limit of {limit} tokens. Use {limit} or less.")
     return wanted or min(limit, DEFAULT_MAX_LENGTH)
+
+
+def encode(config: Any, processor: Any, inputs: Sequence[Sequence[Any]]) -> Any:
+    """One batch for a model, from one or two columns of texts, or one of image files."""
+    if takes_images(config):
+        return processor(list(map(open_image, inputs[0])), return_tensors="pt")
+    texts = [["" if text is None else str(text).strip() for text in column] for column in inputs]
+    if max(len(text) for column in texts for text in column) > MAX_TEXT_CHARACTERS:
+        raise DropAutError(f"A text is over the limit of {MAX_TEXT_CHARACTERS:,} characters. Shorten it.")
+    limit = token_limit(config, None) if processor.model_max_length > MAX_TEXT_CHARACTERS else None  # if it states none
+    return processor(*texts, truncation=True, max_length=limit, padding=True, return_tensors="pt")

@@ -50,6 +50,9 @@ class Splits:
     test: Split
     classes: list[str]
 
+    def parts(self) -> dict[str, Split]:
+        return {"train": self.train, "validation": self.validation, "test": self.test}
+
 
 class Reader:
     """What a task reads from a table. This one reads one class for each row."""

@@ -9,8 +9,10 @@ from datasets.fingerprint import Hasher
 from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers, trainers
 from transformers import BertTokenizer, PreTrainedTokenizerFast
 
+from ..batches import IGNORED_LABEL
 from ..errors import DropAutError
 from .batching import Batch
+from .cells import as_words
 from .files import MAX_TEXT_CHARACTERS
 from .splits import Split
 
@@ -61,7 +63,7 @@ def train_wordpiece(split: Split, vocab_size: int, *, clean: bool) -> BertTokeni
 
 def _checked_texts(split: Split, rows: dict[str, list[Any]], positions: Sequence[int]) -> list[list[str]]:
     """One list of texts for each input column. A missing text is an empty one."""
-    columns = [["" if value is None else str(value).strip() for value in rows[name]] for name in split.columns.inputs]
+    columns = [[_text_of(value, split.columns.are_words) for value in rows[name]] for name in split.columns.inputs]
     for column in columns:
         for position, text in zip(positions, column, strict=False):
             if len(text) > MAX_TEXT_CHARACTERS:
@@ -72,13 +74,23 @@ def _checked_texts(split: Split, rows: dict[str, list[Any]], positions: Sequence
     return columns
 
 
+def _text_of(value: Any, is_words: bool) -> str:
+    return " ".join(as_words(value)) if is_words else "" if value is None else str(value).strip()
+
+
 class TextExamples:
     """The split's rows, tokenised once into the `datasets` cache and cut to the tokenizer's `model_max_length`."""
 
     def __init__(self, split: Split, tokenizer: Any) -> None:
+        token_labels = self._token_labels  # not `self`, which the cache would try to hash
+
         def encode(rows: dict[str, list[Any]], positions: list[int]) -> dict[str, Any]:
             encoded = tokenizer(*_checked_texts(split, rows, positions), truncation=True, return_attention_mask=False)
-            return {**encoded, "length": list(map(len, encoded["input_ids"]))}
+            sizes = {
+                "length": list(map(len, encoded["input_ids"])),
+                "cut": [bool(row.overflowing) for row in encoded.encodings],
+            }
+            return {**encoded, **sizes, **token_labels(encoded, rows[split.columns.inputs[0]], split.labels[positions])}
 
         rows = split.inputs()
         tokenizer.backend_tokenizer.no_truncation()  # left on by any earlier call, and it would change the cache key
@@ -87,6 +99,8 @@ class TextExamples:
             tokenizer.backend_tokenizer.to_str(),
             tokenizer.model_max_length,
             tokenizer.model_input_names,
+            type(self).__name__,
+            split.columns.are_words and split.labels.tolist(),
         )
         encoded = rows.map(
             encode,
@@ -99,10 +113,24 @@ class TextExamples:
         )
         self.labels = split.labels
         self.lengths: np.ndarray | None = encoded.data["length"].to_numpy()
-        self.rows = encoded.remove_columns("length").with_format("arrow")
-        self.tokenizer = tokenizer
+        self.rows = encoded.remove_columns(["length", "cut"]).with_format("arrow")
+        self.tokenizer, self.cut = tokenizer, int(encoded.data["cut"].to_numpy().sum())
 
     def batch(self, indices: Sequence[int], augmentation_seed: int | None = None) -> Batch:
-        padded = self.tokenizer.pad(self.rows[indices].to_pydict(), return_attention_mask=True)
-        arrays = {**padded, "labels": self.labels[indices]}
-        return {name: torch.from_numpy(np.array(values, dtype=np.int64)) for name, values in arrays.items()}
+        rows = self.rows[indices].to_pydict()
+        by_token = rows.pop("labels", None)
+        width = max(2, *map(len, rows["input_ids"]))
+        padded = self.tokenizer.pad(rows, padding="max_length", max_length=width, return_attention_mask=True)
+        batch = {name: torch.from_numpy(np.array(values, dtype=np.int64)) for name, values in padded.items()}
+        if by_token is None:
+            return batch | {"labels": torch.from_numpy(self.labels[indices])}
+        labels = torch.full_like(batch["input_ids"], IGNORED_LABEL)
+        labels[batch["attention_mask"].bool()] = torch.tensor(
+            [label for row in by_token for label in row], dtype=torch.int64
+        )
+        return batch | {"labels": labels}
+
+    @staticmethod
+    def _token_labels(encoded: Any, cells: list[Any], labels: np.ndarray) -> dict[str, Any]:
+        """For a task with a label for each token."""
+        return {}

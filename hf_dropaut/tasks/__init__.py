@@ -8,8 +8,16 @@ from typing import Any
 from transformers import AutoConfig
 
 from ..data.processors import load_processor, loading, takes_images
+from ..data.settings import DataSettings
+from ..data.sources import load_tables
 from ..errors import DropAutError, check_choice
 from .base import Task
+
+_OTHER_NAMES = dict.fromkeys(
+    ("single-label", "single-label-classification", "text-classification", "image-classification"), "classification"
+)
+_OTHER_NAMES |= dict.fromkeys(("multi-label-classification", "multilabel"), "multi-label")
+_OTHER_NAMES |= dict.fromkeys(("text-generation", "language-modeling", "lm"), "causal-lm")
 
 
 @cache
@@ -19,8 +27,24 @@ def all_tasks() -> dict[str, Task]:
 
 
 def task_named(name: str) -> Task:
+    name = name.lower().replace("_", "-")
+    name = _OTHER_NAMES.get(name, name)
     check_choice("--task", name, all_tasks())
     return all_tasks()[name]
+
+
+def infer_task(settings: DataSettings) -> Task:
+    """The one task that the training data suit, or else classification, whose errors name the others."""
+    table = load_tables(settings)["train"]
+
+    def suits(task: Task) -> bool:
+        try:
+            return task.suits(table, settings)
+        except DropAutError:
+            return False
+
+    suitable = list(filter(suits, all_tasks().values()))
+    return suitable[0] if len(suitable) == 1 else task_named("classification")
 
 
 def load_trained(name: str) -> tuple[Task, Any, Any]:

@@ -6,11 +6,15 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import transformers as tf
 from torch import Tensor, nn
 
 from ..data.batching import Batch, Examples
+from ..data.files import Table
+from ..data.images import ImageExamples
 from ..data.settings import DataSettings
-from ..data.splits import Split, Splits
+from ..data.splits import Reader, Split, Splits, load_splits
+from ..data.text import TextExamples
 from ..errors import DropAutError
 
 
@@ -31,13 +35,31 @@ class Metric:
     higher_is_better: bool = False
 
 
+CLASSIFIER_HEADS = {
+    "texts": Head(
+        tf.AutoModelForSequenceClassification,
+        tf.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING,
+        "text-classification",
+        "google-bert/bert-base-uncased",
+    ),
+    "images": Head(
+        tf.AutoModelForImageClassification,
+        tf.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING,
+        "image-classification",
+        "google/vit-base-patch16-224",
+    ),
+}
+
+
 class Task(ABC):
     name: str  # for --task
     noun: str  # what its model is called
     verb: str  # and what that does to its inputs
-    heads: Mapping[str, Head]  # by "texts" or "images"
+    reader = Reader()
+    heads: Mapping[str, Head] = CLASSIFIER_HEADS  # by "texts" or "images"
     metrics: Mapping[str, Metric]  # the first is the headline
     loss_metric = "log_loss"  # the one among them that training lowers
+    names_outputs = True  # whether the card lists `id2label`
     has_classes = False  # one class for each example, which scale vectors and Monte Carlo scores need
 
     @property
@@ -61,16 +83,25 @@ class Task(ABC):
         """Whether a saved model is this task's. One that no task recognises is taken for a classifier."""
         return False
 
-    @abstractmethod
+    def suits(self, table: Table, settings: DataSettings) -> bool:
+        """Whether the data leave no doubt that they are for this task. Those that suit none are for classification."""
+        return False
+
     def splits(self, settings: DataSettings, seed: int) -> Splits:
-        """Read the data, and find the columns."""
+        return load_splits(settings, seed, self.reader)
 
-    @abstractmethod
-    def examples(self, split: Split, processor: Any, augmentation: Sequence[str]) -> Examples: ...
+    def examples(self, split: Split, processor: Any, augmentation: Sequence[str]) -> Examples:
+        return (
+            ImageExamples(split, processor, augmentation) if split.columns.is_image else TextExamples(split, processor)
+        )
 
-    @abstractmethod
-    def configure(self, config: Any, classes: Sequence[str]) -> None:
+    def configure(self, config: Any, splits: Splits) -> None:
         """Adapt a model's config to the data."""
+        config.id2label = dict(enumerate(splits.classes))
+        config.label2id = {name: index for index, name in config.id2label.items()}
+
+    def finish(self, model: Any) -> None:  # noqa: B027
+        """Make a trained model ready for saving."""
 
     @abstractmethod
     def loss(self, model: nn.Module, batch: Batch, smoothing: float) -> Tensor:
@@ -86,10 +117,11 @@ class Task(ABC):
 
     @abstractmethod
     def predict(
-        self, model: Any, processor: Any, batch: Any, samples: int | None, mean: str
+        self, model: Any, processor: Any, inputs: Sequence[Sequence[Any]], samples: int | None, mean: str
     ) -> Iterator[dict[str, Any]]:
-        """What `hf-dropaut predict` prints for each input."""
+        """What `predict` gives for each row, with the answer first. `inputs` has one or two columns."""
 
-    @abstractmethod
     def usage(self, is_image: bool, pairs: bool) -> str:
         """The arguments of a call of the pipeline, for the model card."""
+        text = '{"text": "The first text.", "text_pair": "The second."}' if pairs else '"The text to classify."'
+        return 'Image.new("RGB", (224, 224))' if is_image else f"{text}, truncation=True"

@@ -12,10 +12,11 @@ from torch.nn.functional import cross_entropy, pad
 
 from ..batches import IGNORED_LABEL, to_device
 from ..data.batching import Batch, Examples
-from ..data.columns import Columns, infer_columns
+from ..data.columns import Columns, column_names, infer_columns, sample_of
 from ..data.files import Table
+from ..data.processors import encode
 from ..data.settings import DataSettings
-from ..data.splits import Reader, Split, Splits, load_splits
+from ..data.splits import Reader, Split, Splits
 from ..data.text import TextExamples
 from ..errors import DropAutError
 from .base import Head, Metric, Task
@@ -35,16 +36,14 @@ class _Texts(Reader):
 
 
 class _Examples(TextExamples):
-    def batch(self, indices: Sequence[int], augmentation_seed: int | None = None) -> Batch:
-        batch = super().batch(indices)
-        inputs = {
-            name: pad(batch[name], (0, max(0, 2 - batch[name].shape[1]))) for name in ("input_ids", "attention_mask")
-        }
-        return inputs | {"labels": inputs["input_ids"].masked_fill(inputs["attention_mask"] == 0, IGNORED_LABEL)}
+    @staticmethod
+    def _token_labels(encoded: Any, cells: list[Any], labels: np.ndarray) -> dict[str, Any]:
+        return {"labels": encoded["input_ids"]}
 
 
 class CausalLM(Task):
     name, noun, verb = "causal-lm", "language model", "continue"
+    reader, names_outputs = _Texts(), False
     heads = {
         "texts": Head(
             tf.AutoModelForCausalLM, tf.MODEL_FOR_CAUSAL_LM_MAPPING, "text-generation", "distilbert/distilgpt2"
@@ -55,14 +54,19 @@ class CausalLM(Task):
     def recognises(self, config: Any) -> bool:
         return any(name.endswith(("ForCausalLM", "LMHeadModel")) for name in config.architectures or ())
 
-    def splits(self, settings: DataSettings, seed: int) -> Splits:
-        return load_splits(settings, seed, _Texts())
+    def suits(self, table: Table, settings: DataSettings) -> bool:
+        """Only lines of text, or a column of them that says so."""
+        return (
+            [name.casefold() for name in column_names(table)] == ["text"]
+            and not settings.label_column
+            and not _has_tabs(table)
+        )
 
     def examples(self, split: Split, processor: Any, augmentation: Sequence[str]) -> Examples:
         processor.padding_side = "right"  # or padding would shift the positions
         return _Examples(split, processor)
 
-    def configure(self, config: Any, classes: Sequence[str]) -> None:
+    def configure(self, config: Any, splits: Splits) -> None:
         if hasattr(config, "is_decoder"):  # without it, BERT and its like would see the token that they predict
             config.is_decoder = True
 
@@ -78,10 +82,11 @@ class CausalLM(Task):
         return {"perplexity": math.exp(min(loss, 700)), "log_loss": loss}
 
     def predict(
-        self, model: Any, processor: Any, batch: Any, samples: int | None, mean: str
+        self, model: Any, processor: Any, inputs: Sequence[Sequence[Any]], samples: int | None, mean: str
     ) -> Iterator[dict[str, Any]]:
         if samples is not None:
             raise DropAutError("A language model has no Monte Carlo prediction here. Leave out --samples.")
+        batch = encode(model.config, processor, inputs)
         limit = getattr(model.config, "max_position_embeddings", None) or math.inf
         for padded, mask in zip(batch["input_ids"], batch["attention_mask"], strict=True):
             ids, perplexity, new = padded[mask.bool()][None].to(model.device), None, []
@@ -96,6 +101,11 @@ class CausalLM(Task):
 
     def usage(self, is_image: bool, pairs: bool) -> str:
         return f'"The film", max_new_tokens={NEW_TOKENS}'
+
+
+def _has_tabs(table: Table) -> bool:
+    """On every line, as in a table without a header."""
+    return all("\t" in str(text) for column in sample_of(table).values() for text in column if isinstance(text, str))
 
 
 def _losses(model: nn.Module, batch: Batch, labels: Tensor, smoothing: float = 0.0) -> tuple[Tensor, Tensor]:

@@ -7,35 +7,18 @@ import datasets
 import evaluate
 import numpy as np
 import torch
-import transformers as tf
 from sklearn.metrics import accuracy_score, f1_score
 from torch import Tensor, nn
 
 from ..batches import class_scores, logits_of, run
-from ..data.batching import Batch, Examples
-from ..data.images import ImageExamples
-from ..data.settings import DataSettings
-from ..data.splits import Split, Splits, load_splits
-from ..data.text import TextExamples
+from ..data.batching import Batch
+from ..data.processors import encode
+from ..data.splits import Splits
 from ..inference import mc_predict
-from .base import Head, Metric, Task
+from .base import Metric, Task
 
 CALIBRATION_BINS = 15
 _COLUMNS = {"predictions": "int32", "references": "int32", "confidences": "float64", "losses": "float64"}
-_HEADS = {
-    "texts": Head(
-        tf.AutoModelForSequenceClassification,
-        tf.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING,
-        "text-classification",
-        "google-bert/bert-base-uncased",
-    ),
-    "images": Head(
-        tf.AutoModelForImageClassification,
-        tf.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING,
-        "image-classification",
-        "google/vit-base-patch16-224",
-    ),
-}
 _METRICS = {
     "accuracy": Metric("Accuracy", ".2%", higher_is_better=True),
     "f1": Metric("Macro-F1", higher_is_better=True),
@@ -67,19 +50,10 @@ class ClassificationMetrics(evaluate.Metric):
 
 class Classification(Task):
     name, noun, verb = "classification", "classifier", "classify"
-    heads, metrics, has_classes = _HEADS, _METRICS, True
+    metrics, has_classes = _METRICS, True
 
-    def splits(self, settings: DataSettings, seed: int) -> Splits:
-        return load_splits(settings, seed)
-
-    def examples(self, split: Split, processor: Any, augmentation: Sequence[str]) -> Examples:
-        return (
-            ImageExamples(split, processor, augmentation) if split.columns.is_image else TextExamples(split, processor)
-        )
-
-    def configure(self, config: Any, classes: Sequence[str]) -> None:
-        config.id2label = dict(enumerate(classes))
-        config.label2id = {name: index for index, name in config.id2label.items()}
+    def configure(self, config: Any, splits: Splits) -> None:
+        super().configure(config, splits)
         config.problem_type = "single_label_classification"
 
     def loss(self, model: nn.Module, batch: Batch, smoothing: float) -> Tensor:
@@ -99,8 +73,9 @@ class Classification(Task):
         return ClassificationMetrics(keep_in_memory=True, seed=0).compute(**columns)
 
     def predict(
-        self, model: Any, processor: Any, batch: Any, samples: int | None, mean: str
+        self, model: Any, processor: Any, inputs: Sequence[Sequence[Any]], samples: int | None, mean: str
     ) -> Iterator[dict[str, Any]]:
+        batch = encode(model.config, processor, inputs)
         if samples is None:
             probabilities, extra = _scores(model, batch).detach().softmax(-1), {}
         else:
@@ -111,10 +86,6 @@ class Classification(Task):
             label = max(by_label, key=by_label.__getitem__)
             uncertainties = {key: float(value[row]) for key, value in extra.items()}
             yield {"label": label, "score": by_label[label], **uncertainties, "probabilities": by_label}
-
-    def usage(self, is_image: bool, pairs: bool) -> str:
-        text = '{"text": "The first text.", "text_pair": "The second."}' if pairs else '"The text to classify."'
-        return 'Image.new("RGB", (224, 224))' if is_image else f"{text}, truncation=True"
 
 
 def _scores(model: nn.Module, batch: Any) -> Tensor:
