@@ -14,7 +14,7 @@ from typing import NoReturn
 
 COMMANDS = {
     "train": "Train a model with automatic dropout.",
-    "predict": "Predict for texts or image files, and print a line of JSON for each.",
+    "predict": "Predict for texts, images, a whole file or a folder.",
     "scale": "Fit scale vectors to a trained classifier.",
     "export": "Write a stock model, with the scale vectors folded in.",
     "push": "Upload a model to the Hub, by default as its plain export.",

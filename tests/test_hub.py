@@ -12,6 +12,7 @@ import pytest
 
 from helpers import ROOT, TEXT_FLAGS, train
 from hub_server import TOKEN, Hub
+from task_data import TASKS, write_task
 
 SETUP = """
 import os, torch, hf_dropaut as hd
@@ -168,3 +169,11 @@ def test_a_push_removes_our_outdated_files_and_no_others(hub, client, text_run):
     hub.repos["user/twice"]["notes.txt"] = b"mine"
     assert client(command("push", text_run, "user/twice", "--patched"))[0] == 0
     assert {"notes.txt", "dropaut.safetensors"} & hub.repos["user/twice"].keys() == {"notes.txt"}
+
+
+@pytest.mark.parametrize("task", TASKS)
+def test_every_task_is_pushed_and_its_card_runs(hub, client, tmp_path, task):
+    flags = ("--train_file", write_task(tmp_path, task), "--max_steps", 2, "--output_dir", tmp_path / task)
+    assert client(command("train", *TEXT_FLAGS, *flags, "--push_to_hub"))[0] == 0
+    snippet = re.search(r"```python\n(.*?)```", hub.repos[f"user/{task}"]["README.md"].decode(), re.DOTALL)[1]
+    assert client(snippet)[1].splitlines()[-1].startswith("[")

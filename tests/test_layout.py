@@ -10,7 +10,7 @@ import torch
 from transformers import AutoModelForSequenceClassification
 
 import hf_dropaut as hd
-from helpers import ROOT, TEXT_FLAGS, train
+from helpers import ROOT, TEXT_FLAGS, python, train
 from hf_dropaut import tasks
 from hf_dropaut.layers import all_layers, kinds
 from hf_dropaut.sites import table
@@ -55,6 +55,13 @@ def test_imports_point_down(part):
 def test_released_import_paths_work(module, names):
     imported = importlib.import_module(f"hf_dropaut.{module}")
     assert [name for name in names.split() if not hasattr(imported, name)] == []
+
+
+def test_importing_the_package_loads_no_optional_library():
+    names = (
+        "{'datasets', 'timm', 'matplotlib', 'sklearn', 'evaluate', 'peft', 'trl', 'lightning', 'sentence_transformers'}"
+    )
+    assert python("-c", f"import sys, hf_dropaut; print(sorted({names} & sys.modules.keys()))").stdout.strip() == "[]"
 
 
 def test_a_new_kind_is_one_entry(monkeypatch, tmp_path):

@@ -5,16 +5,16 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ..comparison.methods import GRID, HELP, SEARCHES, STRENGTHS
-from ..comparison.report import write_report
+from ..comparison.report import REPORT_FILES, write_report
 from ..comparison.runs import run_all
 from ..comparison.summary import summarise
-from ..comparison.table import read_runs
+from ..comparison.table import lock_of, read_runs
 from ..data.settings import flag
 from ..errors import DropAutError
-from ..reporting.folders import check_replaceable
-from ..tasks import task_named
+from ..reporting.ownership import check_ours, staged
 from ..training.arguments import Parser, settings_from
 from ..training.settings import TrainSettings, split_commas
+from ..training.setup import task_of
 
 METHODS = (GRID, "default", "default+scale")
 SEEDS = (1, 2, 3)
@@ -45,15 +45,17 @@ def compare(argv: Sequence[str]) -> Iterator[str]:
     if not all(0 <= seed < 2**31 for seed in seeds):
         raise DropAutError(f"--seeds: use whole numbers from 0 to {2**31 - 1}.")
     base = settings_from(flags)
-    task = task_named(base.task)
+    base.task = (task := task_of(base)).name
     methods = methods or [method for method in METHODS if task.has_classes or "+" not in method]
     baseline, shown = baseline or methods[0], [name for name in (GRID, STRENGTHS) if name in methods]
     methods = list(dict.fromkeys([*(member for name in shown for member in SEARCHES[name]), baseline, *methods]))
     if base.output_dir is None:
         raise DropAutError("Say where the comparison should go with --output_dir.")
     folder = Path(base.output_dir if "output_dir" in flags else f"{base.output_dir}-compare")
-    check_replaceable(folder, overwrite=True)
+    check_ours(folder, REPORT_FILES)
 
     yield from run_all(base, methods, seeds, folder)
     rows = summarise(read_runs(folder), methods, seeds, baseline, task)
-    yield f"\n{write_report(folder, rows, seeds, baseline, task)}\nSaved to {folder}"
+    with lock_of(folder), staged(folder, replaces_all=False) as stage:
+        text = write_report(stage, rows, seeds, baseline, task)
+    yield f"\n{text}\nSaved to {folder}"

@@ -1,19 +1,22 @@
 """`hf-dropaut scale`: fitting scale vectors to a saved classifier, whether or not it was trained here."""
 
 import json
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+
 from accelerate import PartialState
 
 from ..data.processors import token_limit
 from ..data.settings import DataSettings, flag
 from ..data.splits import Splits
 from ..errors import DropAutError
-from ..reporting.folders import HISTORY_FILE, check_replaceable, read_results
+from ..reporting.card import check_licence
+from ..reporting.folders import HISTORY_FILE, check_replaceable, check_run_folder, read_results
 from ..tasks import classification, load_trained
 from ..training.arguments import RECIPE_FILE, Parser, overridden, read_recipe
 from ..training.finish import final_scores, fit_once, write_run
@@ -33,6 +36,7 @@ class ScaleSettings(DataSettings):
     epochs: int = flag(20, "Passes of Adam over the training data.")
     output_dir: str | None = flag(None, "Where the result goes. Default: the run's own folder.")
     overwrite_output_dir: bool = flag(False, "Replace a model in --output_dir.")
+    license: str | None = flag(None, "For the model card, such as apache-2.0. Default: the run's.")
     seed: int = flag(42, "Decides the splits. Default: the run's.")
 
 
@@ -59,7 +63,9 @@ def rescale(name: str, flags: dict[str, Any]) -> dict[str, Any]:
     target = Path(options.output_dir or name)
     check_replaceable(target, overwrite=options.overwrite_output_dir or options.output_dir is None)
 
+    check_licence(options.license)
     task, model, processor = load_trained(name)
+    check_run_folder(target, processor, *[RECIPE_FILE] * bool(recipe))
     if not task.has_classes:
         raise DropAutError(f"{name} is a {task.noun}. This command takes classifiers: use fit_scale_vectors in Python.")
     splits = task.splits(reading, run.seed)
@@ -73,8 +79,17 @@ def rescale(name: str, flags: dict[str, Any]) -> dict[str, Any]:
     how = {"sites": split_commas(options.sites), "max_scale": options.max_scale, "method": options.method}
     fitted = fit_once(model, data, size, run.seed, epochs=options.epochs, **how)
     origin = str(run.dataset_name or run.train_file)
-    described = read_results(source).get("run", {}) | describe_data(origin, run.hub_dataset_id, splits, run.seed)
-    results = final_scores(model, data, size, run.mc_samples, run.seed) | {"scale_vectors": fitted, "run": described}
+    earlier, described = read_results(source), describe_data(origin, run.hub_dataset_id, splits, run.seed)
+    results = final_scores(model, data, size, run.mc_samples, run.seed) | {"scale_vectors": fitted}
+    results["run"] = earlier["run"] if "command" in earlier.get("run", {}) else described
+    as_trained = TrainSettings(**recipe)
+    if results["run"] is not described and (reading, run.seed) != (as_trained.only(DataSettings), as_trained.seed):
+        results["scored_on"] = described
+        warnings.warn(
+            "These are not the run's own splits, so the rows that are scored may have been trained on.", stacklevel=2
+        )
+    if licence := options.license or earlier.get("license"):
+        results["license"] = licence
     texts = {
         file: (source / file).read_text(encoding="utf-8")
         for file in (RECIPE_FILE, HISTORY_FILE)

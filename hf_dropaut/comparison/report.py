@@ -10,7 +10,7 @@ from ..reporting.plots import figure_axes
 from ..tasks import Task, classification
 from .summary import CONFIDENCE, Difference, Row
 
-TABLE_FILE, DATA_FILE, PLOT_FILE = "comparison.md", "comparison.json", "comparison.png"
+REPORT_FILES = TABLE_FILE, DATA_FILE, PLOT_FILE = "comparison.md", "comparison.json", "comparison.png"
 
 
 def points(difference: Difference, factor: float = 100) -> str:

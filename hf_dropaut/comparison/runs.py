@@ -14,25 +14,24 @@ from accelerate import Accelerator
 
 from ..errors import DropAutError, TrainingStoppedError
 from ..layers import all_layers
-from ..tasks import task_named
 from ..training.arguments import PATHS, resolved_recipe
 from ..training.finish import fit_once
 from ..training.fit import fit, start_accelerator
 from ..training.loop import TrainingLoop
 from ..training.metrics import score
 from ..training.settings import TrainSettings
-from ..training.setup import Setup, build_model, set_up
+from ..training.setup import Setup, build_model, set_up, task_of
 from .methods import CONCRETE, DEFAULT, MONTE_CARLO, OPTUNA, SCALE, SEARCHES, UNIFORM, members, runs_for, settings_for
 from .table import RUNS_FILE, Runs, read_runs, update_runs
 
 
 def run_all(base: TrainSettings, methods: Sequence[str], seeds: Sequence[int], folder: Path) -> Iterator[str]:
     """Do the runs that `folder` lacks, and yield a line about each."""
-    wanted = runs_for(methods)
+    wanted, base = runs_for(methods), replace(base, task=task_of(base).name)
     _check(base, wanted)
-    if base.overwrite_output_dir and read_runs(folder):
-        update_runs(folder, {key: {} for key in itertools.product(wanted, seeds)})
     done, pending = read_runs(folder), dict[int, dict[str, TrainSettings]]()
+    if base.overwrite_output_dir:  # each run stays in the table until its successor has finished
+        done = {}
     base = _continuing(base, done)
     for seed, name in itertools.product(seeds, wanted):
         settings = replace(settings_for(name, base), seed=seed)
@@ -62,7 +61,7 @@ def run_all(base: TrainSettings, methods: Sequence[str], seeds: Sequence[int], f
 
 def _continuing(base: TrainSettings, done: Runs) -> TrainSettings:
     """A comparison that was begun under the defaults of version 0.1 goes on under them."""
-    earlier = next((run["settings"] for (name, _), run in done.items() if name == DEFAULT), {})
+    earlier: dict[str, Any] = next((run["settings"] for (name, _), run in done.items() if name == DEFAULT), {})
     if "gain" not in earlier or base.gain is not None:
         return base
     warnings.warn(
@@ -89,9 +88,15 @@ def run_one(
         from .concrete import ConcreteLoop
 
         loop_class = ConcreteLoop
-    started = time.process_time()
-    loop, progress = fit(accelerator, setup, settings, loop_class=loop_class)
-    cpu_seconds = time.process_time() - started
+    started, last_test, scoring = time.process_time(), dict[str, float](), [0.0]
+
+    def score_last(model: Any) -> None:
+        before = time.process_time()
+        last_test.update(score(model, setup.data.test, settings.eval_batch_size, setup.data.task))
+        scoring[0] = time.process_time() - before
+
+    loop, progress = fit(accelerator, setup, settings, loop_class=loop_class, on_last_epoch=score_last)
+    cpu_seconds = time.process_time() - started - scoring[0]
     model, data, size = loop.model, setup.data, settings.eval_batch_size
     score_on = partial(score, model, batch_size=size, task=data.task)
     scores = {
@@ -108,12 +113,10 @@ def run_one(
     assert progress.best is not None
     history = [entry for entry in progress.steering["history"] if entry["step"] <= progress.best["step"]]
     rate = history[-1]["drop_rate"] if history else loop.steering.drop_rate
-    if loop.last_weights:
-        model.load_state_dict(loop.last_weights)
     if not setup.all_data:  # a retrained model has only its last epoch
         last = {name: progress.validation[-1][name] for name in data.task.metrics}
         uniform = scores[UNIFORM]
-        uniform |= {"last_validation": last, "last_test": score_on(data.test) if loop.last_weights else uniform["test"]}
+        uniform |= {"last_validation": last, "last_test": last_test or uniform["test"]}
     return {
         "scores": scores,
         "best_epoch": progress.best["epoch"],
@@ -125,8 +128,10 @@ def run_one(
 def _check(base: TrainSettings, wanted: dict[str, set[str]]) -> None:
     for name, ways in wanted.items():
         settings_for(name, base).check()
-        if ways != {UNIFORM} and not task_named(base.task).has_classes:
-            raise DropAutError(f"+scale and +mc are for classifiers, not for --task {base.task}. Leave them out.")
+        if ways != {UNIFORM} and not task_of(base).has_classes:
+            raise DropAutError(
+                f"+scale and +mc are for classifiers, not for --task {task_of(base).name}. Leave them out."
+            )
         if MONTE_CARLO in ways and not base.mc_samples:
             raise DropAutError(f"{name}+mc needs --mc_samples of 1 or more.")
         if base.retrain_on_all and (SCALE in ways or name == CONCRETE):
@@ -138,7 +143,7 @@ def _check(base: TrainSettings, wanted: dict[str, set[str]]) -> None:
 
 def _identity(settings: TrainSettings) -> dict[str, Any]:
     """The settings that differ from the defaults. Paths count by their last part, so a folder of runs can move."""
-    defaults, recipe = resolved_recipe(TrainSettings()), resolved_recipe(settings)
+    defaults, recipe = resolved_recipe(TrainSettings(task="classification")), resolved_recipe(settings)
     changed = {name: value for name, value in recipe.items() if value != defaults[name] or name == "variant"}
     return changed | {name: Path(changed[name]).name for name in PATHS if name in changed}
 

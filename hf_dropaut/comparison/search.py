@@ -13,7 +13,9 @@ def next_rates(tops: Mapping[str, float], merits: Sequence[float], seed: int) ->
     optuna.logging.set_verbosity(optuna.logging.WARNING)
     sampler = optuna.samplers.TPESampler(n_startup_trials=RANDOM_TRIALS, seed=seed)
     study = optuna.create_study(direction="maximize", sampler=sampler)
-    space = {kind: optuna.distributions.FloatDistribution(0, min(REACH * top, HIGHEST)) for kind, top in tops.items()}
+    space: dict[str, optuna.distributions.BaseDistribution] = {
+        kind: optuna.distributions.FloatDistribution(0, min(REACH * top, HIGHEST)) for kind, top in tops.items()
+    }
     for merit in merits:
         study.tell(study.ask(space), merit)
     return {kind: round(rate, 3) for kind, rate in study.ask(space).params.items()}

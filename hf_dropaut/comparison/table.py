@@ -1,5 +1,6 @@
 """runs.csv: a comparison's finished runs, with a row for each method, seed and way of predicting."""
 
+import codecs
 import csv
 import json
 from pathlib import Path
@@ -7,6 +8,7 @@ from typing import Any
 
 from filelock import FileLock
 
+from ..errors import DropAutError
 from ..migrations import format_1
 
 RUNS_FILE = "runs.csv"
@@ -14,10 +16,16 @@ Runs = dict[tuple[str, int], dict[str, Any]]  # by training method and seed
 _SPLITS = ("validation", "test", "last_validation", "last_test")  # at the best epoch, and at the last
 
 
+def lock_of(folder: Path) -> FileLock:
+    return FileLock(folder / ".runs.lock")
+
+
 def read_runs(folder: Path) -> Runs:
     path, runs = folder / RUNS_FILE, Runs()
     if not path.exists():
         return format_1.comparison_runs(folder)
+    if not path.read_bytes().removeprefix(codecs.BOM_UTF8).startswith(b"method,seed,way,"):
+        raise DropAutError(f"{path} was not written by hf-dropaut, which would replace it. Choose another folder.")
     for row in csv.DictReader(path.read_text(encoding="utf-8-sig").splitlines()):
         run = runs.setdefault((row["method"], int(row["seed"])), {"scores": {}})
         run |= {name: json.loads(row[name]) for name in ("best_epoch", "drop_rate", "settings")}
@@ -30,9 +38,9 @@ def read_runs(folder: Path) -> Runs:
 
 
 def update_runs(folder: Path, changes: Runs) -> None:
-    """Add or replace runs. An empty one is removed. Several processes may share the table."""
+    """Add or replace runs. Several processes may share the table."""
     folder.mkdir(parents=True, exist_ok=True)
-    with FileLock(folder / "runs.lock"):
+    with lock_of(folder):
         rows = [
             {"method": method, "seed": seed, "way": way, "seconds": round(scores["seconds"], 3)}
             | {"best_epoch": run["best_epoch"], "drop_rate": round(run["drop_rate"], 6)}
@@ -40,9 +48,9 @@ def update_runs(folder: Path, changes: Runs) -> None:
             | {"cpu_seconds": run.get("cpu_seconds") or "", "kinds": run.get("kinds", "")}
             | {"settings": json.dumps(run["settings"])}
             for (method, seed), run in sorted((read_runs(folder) | changes).items())
-            for way, scores in run.get("scores", {}).items()
+            for way, scores in run["scores"].items()
         ]
-        partial = folder / "runs.partial"
+        partial = folder / ".runs.partial"
         with partial.open("w", encoding="utf-8", newline="") as file:
             writer = csv.DictWriter(file, list({name: None for row in rows for name in row}), lineterminator="\n")
             writer.writeheader()

@@ -9,6 +9,7 @@ comparisons that write booleans, and casts from float to uint8 or from bool to f
 
 import math
 from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -86,9 +87,18 @@ class RowRateDropout(torch.autograd.Function):
         return grad_x, grad_scores.T @ x, grad_scores.sum(0), None, None
 
 
+def _as_given(x: Tensor) -> AbstractContextManager[Any]:
+    """No autocast, on a device that has it."""
+    return (
+        torch.autocast(x.device.type, enabled=False)
+        if torch.amp.is_autocast_available(x.device.type)
+        else nullcontext()
+    )
+
+
 def _doubled_scores(features: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     """Twice the AD network's scores, since tanh(s) = 2 * sigmoid(2 * s) - 1."""
-    with torch.autocast(features.device.type, enabled=False):
+    with _as_given(features):
         return torch.addmm(bias, features, weight.T, beta=2, alpha=2)
 
 
@@ -139,6 +149,6 @@ class UnitRateDropout(torch.autograd.Function):
             twice = grad_part.sub_(grad_y).mul_(x_part)  # twice the gradient of the logits, and next of the offsets
             twice.addcmul_(share, twice.sum(-1, keepdim=True).div_(moved), value=-1)
             half.copy_(twice.mul_(squashed.addcmul_(squashed, squashed, value=-1)))  # which is tanh' / 4
-        with torch.autocast(x.device.type, enabled=False):
+        with _as_given(x):
             grad_features = (halves @ weight).mul_(2) if ctx.needs_input_grad[1] else None
             return grad_x, grad_features, (halves.T @ features).mul_(2), halves.sum(0).mul_(2), None, None

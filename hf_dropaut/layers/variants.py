@@ -132,7 +132,7 @@ class _PerUnitDropout(_NetworkDropout):
 
     def _fast_drop(self, x: Tensor) -> Tensor:
         features = self._features(x.detach())
-        if torch.is_autocast_enabled(x.device.type):
+        if torch.amp.is_autocast_available(x.device.type) and torch.is_autocast_enabled(x.device.type):
             features = features.to(torch.get_autocast_dtype(x.device.type))
         weight, bias = self.weight.to(features.dtype), self.bias.to(features.dtype)
         return fast.UnitRateDropout.apply(x, features, weight, bias, self.level, self.bounds)

@@ -25,7 +25,7 @@ def record(saved: Mapping[str, Any], model: Any) -> dict[str, Any]:
     """The `dropaut` entry of a config, as version 2 has it. Without a model, the table's sites are left out."""
     settings, found = saved["settings"] and {**saved["settings"], "kinds": [ELEMENT]}, saved["discovered"]
     sites = [Site(**site) for site in found["sites"]] if found else [] if model is None else _table_sites(model)
-    sites = with_roles(sites, settings and DropAutConfig(**settings), DENSE, saved["scale_sites"])
+    sites = with_roles(sites, DropAutConfig(**settings) if settings else None, DENSE, saved["scale_sites"])
     return {
         "format_version": 2,
         "settings": settings,

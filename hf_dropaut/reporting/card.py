@@ -8,6 +8,7 @@ from typing import Any
 
 from huggingface_hub import EvalResult, ModelCard, ModelCardData
 
+from ..errors import DropAutError
 from ..integrations.transformers.configs import PatchedConfig, read_record
 from ..layers import named_layers
 from ..models.base import PaperModel
@@ -30,6 +31,13 @@ def fenced(code: str, language: str) -> str:
     return f"{fence}{language}\n{code}\n{fence}"
 
 
+def check_licence(licence: str | None) -> None:
+    if licence is not None and not re.fullmatch(r"[a-z0-9][a-z0-9.+-]*", licence):
+        raise DropAutError(
+            f"--license {licence[:40]!r}: use one of the Hub's lower-case ids, such as apache-2.0 or mit."
+        )
+
+
 def build_card(
     task: Task,
     model: Any,
@@ -42,6 +50,7 @@ def build_card(
 ) -> ModelCard:
     """The card of a model. `results` are those of results.json, and may be empty."""
     run, config = results.get("run", {}), model.config
+    scored = results.get("scored_on", run)  # `scale` may have used other data than training did
     is_image = model.main_input_name == "pixel_values"
     pipeline = task.head(config, is_image).pipeline
     needs_package = isinstance(model, PaperModel) or (isinstance(config, PatchedConfig) and not is_plain)
@@ -54,6 +63,7 @@ def build_card(
     listed = list(task.metrics.items())[:2] if run else []
     data = ModelCardData(
         model_name=name,
+        license=results.get("license"),
         library_name="transformers",
         pipeline_tag=pipeline,
         base_model=run.get("base_model"),
@@ -62,9 +72,10 @@ def build_card(
         eval_results=[
             EvalResult(
                 task_type=pipeline,
-                dataset_type=run["dataset_id"] or "custom",
-                dataset_name=run["dataset"],
-                dataset_split="test",
+                dataset_type=scored["dataset_id"] or "custom",
+                dataset_name=scored["dataset"],
+                dataset_split=scored.get("test_split"),
+                dataset_args={"rows": scored["rows"]["test"]} if "rows" in scored else None,
                 metric_type=key,
                 metric_name=metric.title,
                 metric_value=round(results[f"test_{key}"], 4),
@@ -81,7 +92,7 @@ def build_card(
         title=name,
         task=task,
         architecture=config.model_type,
-        classes=list(config.id2label.values()) if task.has_classes else [],
+        classes=list(config.id2label.values()) if task.names_outputs else [],
         settings=read_record(config).settings,
         usage=_usage(pipeline, repo or "path/to/model", needs_package, task.usage(is_image, run.get("pairs", False))),
         needs_package=needs_package,
@@ -89,6 +100,7 @@ def build_card(
         max_length=None if is_image or processor.model_max_length > 1e6 else processor.model_max_length,
         results=results,
         run=run,
+        scored=scored,
         methods={
             title: results["inference"][key] for key, title in _METHODS.items() if key in results.get("inference", {})
         },

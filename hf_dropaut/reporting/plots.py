@@ -57,8 +57,13 @@ def _draw_loss(axes: Any, history: Mapping[str, Any]) -> None:
     points = np.array([(entry["step"], entry["loss"]) for entry in history["losses"]])
     smoothed = np.array([part.mean(0) for part in np.array_split(points, min(len(points), _LOSS_POINTS))])
     axes.plot(*smoothed.T, label="training (dropout on, with any label smoothing)")
-    validation = [(entry["step"], entry["log_loss"]) for entry in history["validation"]]
-    axes.plot(*zip(*validation, strict=True), "o-", markersize=4, label="validation (log-loss)")
+    if "log_loss" in history["best"]:
+        validation = [(entry["step"], entry["log_loss"]) for entry in history["validation"]]
+        axes.plot(*zip(*validation, strict=True), "o-", markersize=4, label="validation (log-loss)")
+    elif batches := [
+        (entry["step"], entry["held_out_loss"]) for entry in history["losses"] if "held_out_loss" in entry
+    ]:
+        axes.plot(*zip(*batches, strict=True), ".", label="validation batches")
     axes.axvline(history["best"]["step"], color="grey", linestyle=":", label="chosen epoch")
     axes.set(xlabel="step", ylabel="loss", ylim=(0, None))
     axes.figure.legend(loc="outside lower center", ncols=3, fontsize="small")

@@ -164,7 +164,7 @@ def _branch(model: nn.Module, path: str, role: str, shared: list[str], norm_widt
     direct = [item for item in layers if not _ASIDE.search(item[0].removeprefix(path))]
     named = [item for item in direct if _PROJECTION.fullmatch(item[0].rpartition(".")[2])]
     fitting = [item for item in named or direct if output_width(item[1]) == norm_width]
-    projection_path, projection = (fitting or named or direct or [(None, None)])[-1]
+    projection_path, projection = (fitting or named or direct or [("", None)])[-1]
     width = output_width(projection) if fitting or named or (not norm_width and direct) else norm_width
     if width is None:
         return None
@@ -173,7 +173,7 @@ def _branch(model: nn.Module, path: str, role: str, shared: list[str], norm_widt
         inner = [join(path, name) for name, module in child.named_children() if _role(name, module) == role == MLP]
         if not (inner or projection_path):
             return Branch(role, path, width, -1, tuple(rates), None)
-        end = inner[-1] if inner and not named else str(projection_path)
+        end = inner[-1] if inner and not named else projection_path
     return Branch(role, end, width, 1 if isinstance(projection, CHANNELS_FIRST) else -1, tuple(rates), end)
 
 
@@ -185,12 +185,12 @@ def _adds_residual(module: nn.Module, width: int) -> bool:
     return not is_mixer and any(not re.search(r"(^|\.|_)(q|k|v|query|key|inner|sub|sr)_", name) for name in norms)
 
 
-def _closing_rates(child: nn.Module, path: str, role: str, projection: str | None) -> list[str]:
+def _closing_rates(child: nn.Module, path: str, role: str, projection: str) -> list[str]:
     """The dropout after the projection. An attention's plain `dropout`, beside its queries, is on probabilities."""
     rates = []
     for inner, module in walk(child, path):
         is_core = role != MLP and sum(is_weighted(unadapted(layer)) for layer in module.children()) > 1
-        is_core |= role != MLP and not (projection or "").startswith(f"{inner}.")
+        is_core |= role != MLP and not projection.startswith(f"{inner}.")
         found = own_rates(module, inner) if not _ASIDE.search(inner.removeprefix(path)) else []
         rates += [
             rate

@@ -2,6 +2,7 @@
 
 import re
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 from torch import nn
@@ -41,7 +42,7 @@ def entry_places(model: nn.Module) -> list[Site]:
     ]
     if places:
         names = ["embeddings"] if len(places) == 1 else [site.path for site in places]
-        return [Site(**vars(s) | {"name": name, "place": "embedding"}) for s, name in zip(places, names, strict=True)]
+        return [replace(s, name=name, place="embedding") for s, name in zip(places, names, strict=True)]
     first = next((path for path, module in walk(model) if is_weighted(module)), None)
     return [Site(INPUT, 0, first, "input", 1, place="input")] if first else []
 

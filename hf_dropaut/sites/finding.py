@@ -34,7 +34,7 @@ def all_sites(module: nn.Module) -> list[Site]:
         for site in model_sites(model) or plain_sites(model):
             moved = site.under(path)
             sites.append(replace(moved, name=join(path, site.name)) if len(models) > 1 else moved)
-    return numbered([*sites, *_lora_sites(module)])
+    return numbered([*sites, *lora_sites(module)])
 
 
 def _library_models(module: nn.Module, path: str = "") -> Iterator[tuple[str, nn.Module]]:
@@ -45,7 +45,7 @@ def _library_models(module: nn.Module, path: str = "") -> Iterator[tuple[str, nn
             yield from _library_models(child, join(path, name))
 
 
-def _lora_sites(module: nn.Module) -> Iterator[Site]:
+def lora_sites(module: nn.Module) -> Iterator[Site]:
     for path, layer in module.named_modules():
         adapters = dict(layer.named_children()).get("lora_dropout")
         for name, dropout in adapters.named_children() if adapters is not None else ():

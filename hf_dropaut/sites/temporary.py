@@ -72,7 +72,7 @@ class SkippingHook(SiteHook):
 
 
 class TemporarySites:
-    """Hooks at `sites`, with the model's own dropout there switched off, until `remove` is called.
+    """Hooks at `sites`, with the model's own dropout there switched off, until `close` is called.
 
     Args:
         tops: Each site's rate at full strength, by name.
@@ -105,7 +105,7 @@ class TemporarySites:
         mode = next((mode for mode in (True, False) if any(hook.ran[mode] for hook in self.hooks)), None)
         return [] if mode is None else [hook.layer for hook in self.hooks if not hook.ran[mode]]
 
-    def remove(self) -> None:
+    def close(self) -> None:
         self._undo.close()
         for layer in self.layers:  # a compiled graph may still hold them
             layer.set_rate(0.0)

@@ -2,7 +2,7 @@
 
 from bisect import bisect_right
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from statistics import fmean
 from typing import Any
 
@@ -96,7 +96,7 @@ class Controller:
     def strength(self, strength: float) -> None:
         if not 0 <= strength <= 1:
             raise DropAutError(f"strength={strength!r}: use a number from 0 to 1.")
-        self._state = rule.State(**asdict(self._state) | {"strength": strength, "integral": strength})
+        self._state = replace(self._state, strength=strength, integral=strength)
         self._apply()
 
     @property

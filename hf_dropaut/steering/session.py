@@ -39,6 +39,9 @@ class Steering:
         self._schedule = None if schedule is None else _checked_schedule(schedule)
         self._controller: Controller | None = None
         self._temporary: TemporarySites | None = None
+        self._model: Any = None
+        self._held_out: HeldOutLoss | None = None
+        self._has_stepped = False
         self._loaded: Mapping[str, Any] | None = None
         self._undo, self._is_open, self._steps, self._source = ExitStack(), False, 0, "nothing yet"
 
@@ -102,7 +105,7 @@ class Steering:
         self._is_open, idle = False, self._idle()
         self._undo.close()
         if self._temporary:
-            self._temporary.remove()
+            self._temporary.close()
         _say(report.closing(self.history, idle))
         self._model = self._held_out = None
 
@@ -123,8 +126,7 @@ class Steering:
         gradients_only: bool = False,
     ) -> None:
         """For `steer` and the trainers' integration, not for users."""
-        self._model: Any = model
-        self._held_out: HeldOutLoss | None = held_out
+        self._model, self._held_out = model, held_out
         self._gradients_only, self._has_stepped, self._steps = gradients_only, False, 0
         schedule = self._schedule and [
             replace(past, step=past.step if past.progress is None else round(past.progress * total_steps))
@@ -200,7 +202,7 @@ class Steering:
         sites = self._sites(warn=False) if self._temporary else []
         if self._temporary and self._hosts != [id(lookup(self._model, site.path)) for site in sites]:
             state = self._running().state_dict()
-            self._temporary.remove()
+            self._temporary.close()
             self._controller = Controller(self._hook(sites), **self._options)
             self._controller.load_state_dict(state)
             _say(report.opening(self._controller.layers, self._source))

@@ -4,22 +4,25 @@ import json
 import os
 import re
 import shutil
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from accelerate import Accelerator
 from accelerate.utils import load
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
+from accelerate import Accelerator
+
 from ..errors import DropAutError
 from ..migrations import format_1
+from ..reporting.ownership import follow_umask
 
 FORMAT_VERSION = 2
 PARTIAL = ".partial"
 _PROGRESS, _BEST = "progress.json", "best.safetensors"
-_NAME = re.compile(r"checkpoint-(\d+)")
+_NAME, _ATTEMPT = re.compile(r"checkpoint-(\d+)"), re.compile(r"unfinished-(\d+)")
 
 
 @dataclass
@@ -38,9 +41,47 @@ class Progress:
 
 
 def checkpoints_in(folder: Path) -> list[Path]:
-    """Oldest first."""
+    """Ours, oldest first. Other programs use the same names."""
     found = {int(match[1]): path for path in folder.glob("checkpoint-*") if (match := _NAME.fullmatch(path.name))}
-    return [found[step] for step in sorted(found)]
+    return [
+        found[step] for step in sorted(found) if (found[step] / _PROGRESS).is_file() and (found[step] / _BEST).is_file()
+    ]
+
+
+def attempts_in(folder: Path) -> list[Path]:
+    """The folders of runs that began while `folder` held another's work, oldest first."""
+    found = {int(match[1]): path for path in folder.glob("unfinished-*") if (match := _ATTEMPT.fullmatch(path.name))}
+    return [found[number] for number in sorted(found) if checkpoints_in(found[number])]
+
+
+def work_folder(folder: Path, resumed: Path | None, *, is_finished: bool) -> Path:
+    """Where a run's checkpoints go. Whatever `folder` holds stays as it is until the run is whole."""
+    home = resumed and resumed.resolve().parent
+    for attempt in attempts_in(folder):
+        if attempt.resolve() == home:
+            return attempt
+    others = set(folder.glob("checkpoint-*")) - set(checkpoints_in(folder) if home == folder.resolve() else ())
+    if not (is_finished or others or attempts_in(folder)):
+        return folder
+    numbers = (int(match[1]) for path in folder.iterdir() if (match := _ATTEMPT.fullmatch(path.name)))
+    return folder / f"unfinished-{max(numbers, default=0) + 1}"
+
+
+def promote(work: Path, folder: Path, inner: str) -> None:
+    """The run is whole: its checkpoints replace those of earlier runs, also in the subfolder `inner`."""
+    for place in [place for place in (*attempts_in(folder), folder) if place != work]:
+        for checkpoint in (*checkpoints_in(place / inner), *checkpoints_in(place)):
+            remove(checkpoint)
+    for checkpoint in (*checkpoints_in(work / inner), *checkpoints_in(work)):
+        if not (target := folder / checkpoint.relative_to(work)).exists():
+            target.parent.mkdir(exist_ok=True)
+            checkpoint.rename(target)
+        elif work != folder:  # another program's checkpoint has that name
+            remove(checkpoint)
+    for place in folder.glob("unfinished-*"):
+        for empty in (place / inner, place) if _ATTEMPT.fullmatch(place.name) else ():
+            with suppress(OSError):
+                empty.rmdir()
 
 
 def find_checkpoint(request: str | None, output_dir: Path) -> Path | None:
@@ -48,15 +89,19 @@ def find_checkpoint(request: str | None, output_dir: Path) -> Path | None:
     if request is None:
         return None
     if request.lower() in ("latest", "true"):
-        return next(reversed(checkpoints_in(output_dir)), None)
+        return _latest(output_dir)
     path = Path(request)
-    if found := [path] if (path / _PROGRESS).is_file() else checkpoints_in(path):
-        return found[-1]
+    if found := path if (path / _PROGRESS).is_file() else _latest(path):
+        return found
     if path.resolve() == output_dir.resolve():
         return None
     raise DropAutError(
         f"--resume_from_checkpoint {request} holds no checkpoint. Give a checkpoint-N folder, or latest."
     )
+
+
+def _latest(folder: Path) -> Path | None:
+    return next(reversed(checkpoints_in([folder, *attempts_in(folder)][-1])), None)
 
 
 def _read(checkpoint: Path) -> dict[str, Any]:
@@ -123,8 +168,9 @@ class Checkpoints:
             save_file(best_weights, partial / _BEST)
             state = {"format_version": FORMAT_VERSION, "identity": self.identity, "progress": asdict(progress)}
             (partial / _PROGRESS).write_text(json.dumps(state), encoding="utf-8")
+            follow_umask(partial)
             flush(partial)
-            if final.exists():
+            if final in checkpoints_in(self.folder):
                 remove(final)
             partial.rename(final)
             # Later steps than this one are left from before a resume, and "latest" must not find them.

@@ -8,9 +8,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from accelerate import PartialState
 from accelerate.utils import set_seed
 from torch import distributed
+
+from accelerate import PartialState
 
 from ..data.batching import load_batches, ordered_batches, shuffled_batches, spread_batch
 from ..data.splits import stratified_order
@@ -19,7 +20,8 @@ from ..inference.scale import uniform_scaling
 from ..inference.scale_sites import scale_layers
 from ..integrations.transformers.models import refresh_guards
 from ..layers import named_layers
-from ..reporting.folders import staged, write_model_folder
+from ..reporting.folders import write_model_folder
+from ..reporting.ownership import staged
 from ..reporting.plots import draw_plots
 from ..steering import drop_rates, unit_statistics
 from .metrics import score
@@ -33,7 +35,7 @@ def fit_once(model: Any, data: Data, batch_size: int, seed: int, **options: Any)
     """Fit scale vectors in the main process, and give every process the result."""
     shared: list[Any] = [None]
     # NCCL gives up on a process after ten minutes, and a fit can take longer.
-    waiting_room = (
+    waiting_room: Any = (
         distributed.new_group(backend="gloo", timeout=timedelta(days=7)) if PartialState().num_processes > 1 else None
     )
     if PartialState().is_main_process:

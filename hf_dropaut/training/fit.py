@@ -4,11 +4,13 @@ import os
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
-from accelerate import Accelerator, DistributedType
 from accelerate.tracking import get_available_trackers
 from accelerate.utils import DistributedDataParallelKwargs, set_seed
+
+from accelerate import Accelerator, DistributedType
 
 from ..errors import DropAutError
 from .checkpoints import Checkpoints, Progress, find_checkpoint, read_progress
@@ -27,6 +29,7 @@ def fit(
     *,
     resume: Path | None = None,
     on_start: Callable[[], None] = lambda: None,
+    on_last_epoch: Callable[[Any], None] | None = None,
     loop_class: type[TrainingLoop] = TrainingLoop,
 ) -> tuple[TrainingLoop, Progress]:
     """The loop that trained the final model, and the progress of the one that validated.
@@ -50,12 +53,15 @@ def fit(
 
     loop = start(setup.data, checkpoints, resume, None)
     on_start()
-    progress = loop.run()
+    progress = loop.run(None if setup.all_data else on_last_epoch)
     if setup.all_data:
         checkpoints = checkpoints and replace(checkpoints, folder=checkpoints.folder / RETRAIN)
         latest = find_checkpoint("latest", checkpoints.folder) if checkpoints else None
         loop = start(setup.all_data, checkpoints, latest, progress)
         progress.seconds += loop.run().seconds
+    if settings.lora:
+        loop.model = loop.model.merge_and_unload()
+    setup.data.task.finish(loop.model)
     return loop, progress
 
 

@@ -3,8 +3,8 @@
 import itertools
 import math
 import time
-from collections.abc import Iterator
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import closing, nullcontext
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -13,14 +13,18 @@ from typing import Any, NoReturn
 
 import numpy as np
 import torch
-from accelerate import Accelerator
 from torch import Tensor, nn
 from tqdm.auto import tqdm
+
+from accelerate import Accelerator
 
 from ..batches import eval_mode
 from ..data.batching import Batch, load_batches, shuffled_batches, spread_batch
 from ..errors import TrainingStoppedError
-from ..layers import all_layers, named_layers
+from ..layers import LevelDropout, all_layers, named_layers
+from ..layers.kinds import ELEMENT
+from ..sites.finding import lora_sites
+from ..sites.temporary import TemporarySites
 from ..steering import Controller, Reading, drop_rates
 from .checkpoints import Checkpoints, Progress
 from .interrupts import StopRequest, deferred_signals
@@ -70,14 +74,17 @@ class TrainingLoop:
         schedule = build_schedule(optimizer, optimizing, self.total_steps, self.steps_per_epoch)
         self.wrapped, self.optimizer, self.schedule = accelerator.prepare(model, optimizer, schedule)
         length = {"total_steps": self.total_steps, "steps_per_epoch": self.steps_per_epoch}
-        self.steering = Controller(all_layers(model).values(), gain=settings.gain, schedule=readings, **length)
+        layers = list(all_layers(model).values())
+        self._adapter_sites = _adapter_sites(model, layers)
+        self.steering = Controller(
+            [*layers, *self._adapter_sites.layers], gain=settings.gain, schedule=readings, **length
+        )
         rng = np.random.default_rng([settings.seed, _HELD_OUT])
         size = self.steering.held_out_size(settings.per_device_train_batch_size)
         batches = shuffled_batches(data.validation, size, 1, rng)
         self._held_out = [batch for batch in batches if len(batch) == size or settings.gain] or batches
 
         self.progress, self.best_weights = Progress(), dict[str, Tensor]()
-        self.last_weights = dict[str, Tensor]()  # for `compare`, unless they are the best
         self.last_checkpoint: Path | None = None
 
     def resume(self, checkpoint: Path, progress: Progress) -> None:
@@ -85,14 +92,18 @@ class TrainingLoop:
         self.progress, self.best_weights, self.last_checkpoint = progress, self.checkpoints.load(checkpoint), checkpoint
         self.steering.load_state_dict(progress.steering)
 
-    def run(self) -> Progress:
-        """Train to the last step, and leave the best epoch's weights in the model."""
+    def run(self, on_last_epoch: Callable[[Any], None] | None = None) -> Progress:
+        """Train to the last step, and leave the best epoch's weights in the model.
+
+        `on_last_epoch` is shown the model before that, unless the last epoch is the best.
+        """
         progress, save_steps = self.progress, self.settings.save_steps
         self._started = time.monotonic() - progress.seconds
         shown: dict[str, Any] = (
             {"leave": bool(self.checkpoints)} if self.accelerator.is_local_main_process else {"disable": True}
         )
         with (
+            closing(self._adapter_sites),
             deferred_signals() if self.checkpoints else nullcontext(StopRequest()) as request,
             tqdm(total=self.last_step, initial=progress.step, desc="Training", **shown) as bar,
         ):
@@ -117,7 +128,8 @@ class TrainingLoop:
                     )
         self._note_progress()
         if progress.best and progress.best["step"] != progress.step:
-            self.last_weights = {} if self.checkpoints else self._weights()
+            if on_last_epoch is not None:
+                on_last_epoch(self.model)
             self.model.load_state_dict(self.best_weights)
         return progress
 
@@ -223,3 +235,10 @@ class TrainingLoop:
     def _diverged(self, what: str) -> NoReturn:
         kept = f"The last good checkpoint is {self.last_checkpoint}." if self.last_checkpoint else "Nothing was saved."
         raise TrainingStoppedError(f"{what} {kept} Lower --learning_rate, or use bf16 rather than fp16.")
+
+
+def _adapter_sites(model: nn.Module, layers: list[LevelDropout]) -> TemporarySites:
+    """LoRA's inputs follow the model's steered element dropout."""
+    top = next((layer.top for layer in layers if layer.steered and layer.kind == ELEMENT), None)
+    sites = list(lora_sites(model)) if top else []
+    return TemporarySites(model, sites, {site.name: top or 0.0 for site in sites})

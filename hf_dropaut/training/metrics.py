@@ -2,9 +2,10 @@
 
 import numpy as np
 import torch
-from accelerate import PartialState
 from accelerate.utils import gather_object
 from torch import nn
+
+from accelerate import PartialState
 
 from ..batches import eval_mode
 from ..data.batching import Examples, load_batches, ordered_batches

@@ -11,9 +11,10 @@ from ..data.settings import DataSettings, check_range, flag
 from ..errors import DropAutError, check_choice
 from ..layers.config import DEFAULT_VARIANT, VARIANTS, DropAutConfig
 from ..layers.kinds import KINDS
+from ..reporting.card import check_licence
+from ..tasks import all_tasks, task_named
 
 SCHEDULES = ("linear", "cosine", "constant", "constant_with_warmup", "exponential")
-METRICS = ("accuracy", "f1", "loss")
 Group = TypeVar("Group")
 
 
@@ -23,6 +24,9 @@ class ModelSettings:
     model_type: str | None = flag(None, "Train this architecture from scratch instead, such as bert or vit.")
     config_overrides: str | None = flag(None, 'Changes to the model\'s config, as JSON: {"hidden_size": 128}.')
     gradient_checkpointing: bool = flag(False, "Recompute activations in backward, to save memory.")
+    lora: bool = flag(False, "Train LoRA adapters and the head, and merge them into the model at the end.")
+    lora_r: int = flag(8, "The adapters' rank.")
+    lora_alpha: float = flag(16.0, "Their output is scaled by this over the rank.")
 
     def overrides(self) -> dict[str, Any]:
         try:
@@ -89,7 +93,9 @@ class LoopSettings:
     strength: float | None = flag(None, "Hold the strength at this value, from 0 to 1, in place of steering it.")
     gain: float | None = flag(None, "Steer by the rule of version 0.1, whose gain was 1.6.")
     dataloader_num_workers: int = flag(0, "Processes that prepare batches.")
-    metric_for_best_model: str = flag("accuracy", f"The validation metric that picks the epoch: {', '.join(METRICS)}.")
+    metric_for_best_model: str = flag(
+        "accuracy", "The metric that picks the epoch, or loss. A task without accuracy uses its first."
+    )
     early_stopping_patience: int | None = flag(None, "Stop when this many epochs in a row bring no improvement.")
     save_steps: int | None = flag(None, "Also save a checkpoint every this many steps, not only after each epoch.")
 
@@ -107,7 +113,9 @@ class TrainSettings(LoopSettings, OptimizerSettings, DropoutSettings, ModelSetti
     """Train a model with automatic dropout."""
 
     recipe: str | None = flag(None, "A shipped recipe's name, or a YAML file of these settings. Flags override it.")
-    task: str = flag("classification", "What to train for: classification or causal-lm.")
+    task: str | None = flag(
+        None, "classification, multi-label, regression, token-classification or causal-lm. Default: what the data show."
+    )
     mixed_precision: str | None = flag(None, "no, bf16 or fp16. Default: Accelerate's configuration.")
     retrain_on_all: bool = flag(False, "Then train afresh, for the chosen number of epochs, on train and validation.")
     no_scale_vectors: bool = flag(False, "Do not fit a scale vector after training.")
@@ -130,6 +138,7 @@ class TrainSettings(LoopSettings, OptimizerSettings, DropoutSettings, ModelSetti
     push_to_hub: bool = flag(False, "Upload the finished model.")
     hub_model_id: str | None = flag(None, "The repository. Default: the name of --output_dir.")
     hub_private_repo: bool = flag(False, "Create the repository as private.")
+    license: str | None = flag(None, "For the model card, such as apache-2.0.")
     hub_dataset_id: str | None = flag(None, "The Hub id that the card names, when the data are a local copy.")
 
     def only(self, group: type[Group]) -> Group:
@@ -153,7 +162,17 @@ class TrainSettings(LoopSettings, OptimizerSettings, DropoutSettings, ModelSetti
         check_choice("--optim", self.optim, ("adamw", "sgd"))
         check_choice("--scale_method", self.scale_method, ("projected", "paper"))
         check_choice("--lr_scheduler_type", self.lr_scheduler_type, SCHEDULES)
-        check_choice("--metric_for_best_model", self.best_metric, METRICS)
+        known = {name: None for task in all_tasks().values() for name in task.metrics}
+        check_choice("--metric_for_best_model", self.best_metric, [*known, "loss"])
+        check_licence(self.license)
+        if self.task is not None and self.best_metric not in (*task_named(self.task).metrics, "accuracy", "loss"):
+            raise DropAutError(
+                f"--task {self.task} has no metric {self.best_metric}. Use {task_named(self.task).headline}."
+            )
+        if self.lora and not self.model_name_or_path:
+            raise DropAutError("--lora adapts a pretrained model. Give --model_name_or_path.")
+        check_range(self, 1, inf, "lora_r")
+        check_range(self, 1e-12, inf, "lora_alpha")
         check_choice("--mixed_precision", self.mixed_precision or "no", ("no", "bf16", "fp16"))
         check_range(self, 1, inf, "per_device_train_batch_size", "per_device_eval_batch_size", "max_steps")
         check_range(self, 1, inf, "gradient_accumulation_steps", "save_steps", "save_total_limit")

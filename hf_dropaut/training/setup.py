@@ -16,7 +16,8 @@ from ..inference import export_plain
 from ..integrations.transformers.configs import PatchedConfig, read_record
 from ..layers.config import DropAutConfig
 from ..patch import patch_model
-from ..tasks import Task, classification, task_named
+from ..tasks import Task, classification, infer_task, task_named
+from .lora import with_adapters
 from .settings import ModelSettings, TrainSettings
 
 
@@ -41,15 +42,19 @@ class Setup:
     all_data: Data | None  # with the validation examples in `train`, for retraining
 
 
+def task_of(settings: TrainSettings) -> Task:
+    return infer_task(settings.only(DataSettings)) if settings.task is None else task_named(settings.task)
+
+
 def set_up(settings: TrainSettings) -> Setup:
-    task, source, reading = task_named(settings.task), settings.only(ModelSettings), settings.only(DataSettings)
+    task, source, reading = task_of(settings), settings.only(ModelSettings), settings.only(DataSettings)
     config, splits, name = _build_config(source), task.splits(reading, settings.seed), source.model_name_or_path
     task.head(config, splits.train.columns.is_image)
     if splits.train.columns.is_image:
         processor = image_processor(name, config, splits.train, normalize=not reading.no_image_normalization)
     else:
         processor = text_processor(name, config, splits.train, clean=reading.clean_text, max_length=reading.max_length)
-    task.configure(config, splits.classes)
+    task.configure(config, splits)
     everything = with_validation_in_train(splits) if settings.retrain_on_all else None
     all_data = prepare_data(reading, everything, processor, task) if everything else None
     return Setup(source, config, splits, prepare_data(reading, splits, processor, task), all_data)
@@ -94,7 +99,7 @@ def build_model(setup: Setup, dropout: DropAutConfig) -> Any:
         if not model.supports_gradient_checkpointing:
             raise DropAutError(f"{config.model_type} does not support --gradient_checkpointing. Leave the flag out.")
         model.gradient_checkpointing_enable()
-    return model
+    return with_adapters(model, source.lora_r, source.lora_alpha) if source.lora else model
 
 
 def _agrees(saved: DropAutConfig | None, wanted: DropAutConfig) -> bool:

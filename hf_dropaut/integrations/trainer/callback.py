@@ -174,7 +174,7 @@ class DropAutCallback(TrainerCallback):
         if self.loss_fn is not None:
             return self.loss_fn(outputs, labels).float().mean()
         own, smoothing = _own_loss(outputs), self._args.label_smoothing_factor
-        logits = outputs.get("logits") if isinstance(outputs, Mapping) else outputs
+        logits: Any = outputs.get("logits") if isinstance(outputs, Mapping) else outputs
         are_classes = isinstance(logits, Tensor) and isinstance(labels, Tensor) and is_class_labels(logits, labels)
         self._uses_own_loss = own is not None and not (smoothing and are_classes)
         if own is not None and self._uses_own_loss:

@@ -52,8 +52,10 @@ def carve(dataset: Any, batch_size: int, seed: int) -> tuple[Any, Any]:
     """What is left to train on, and a seeded slice: 5% or two batches, whichever is more, but at most a third."""
     if isinstance(dataset, Mapping):
         halves = {name: carve(part, batch_size, seed) for name, part in dataset.items()}
-        rest, held_out = (type(dataset)({name: pair[side] for name, pair in halves.items()}) for side in (0, 1))  # type: ignore[call-arg]
-        return rest, held_out
+        cls: Any = type(dataset)
+        return cls({name: pair[0] for name, pair in halves.items()}), cls(
+            {name: pair[1] for name, pair in halves.items()}
+        )
     if not is_indexable(dataset):
         size = min(STREAM_BATCHES * batch_size, MOST_ROWS)
         rest = dataset.skip(size) if hasattr(dataset, "skip") else _Rest(dataset, size)
@@ -64,9 +66,8 @@ def carve(dataset: Any, batch_size: int, seed: int) -> tuple[Any, Any]:
     if not size:
         raise DropAutError("The training set is too small to set examples aside. Pass held_out=.")
     order = np.random.default_rng(seed).permutation(len(dataset))
-    rest, held_out = (sorted(part.tolist()) for part in (order[size:], order[:size]))
     take = dataset.select if hasattr(dataset, "select") else lambda rows: Subset(dataset, rows)
-    return take(rest), take(held_out)
+    return take(sorted(order[size:].tolist())), take(sorted(order[:size].tolist()))
 
 
 class _Rest(IterableDataset[Any]):

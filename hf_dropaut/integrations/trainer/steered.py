@@ -88,7 +88,7 @@ class _Steer(TrainerCallback):
         self.steps_per_epoch = math.ceil(len(loader) / args.gradient_accumulation_steps) if is_sized else 0
         examples = state.train_batch_size * args.gradient_accumulation_steps * args.world_size
         self.ends_short = self.steps_per_epoch > 1 and len(loader.dataset) % examples != 0
-        self.accumulation = min(args.gradient_accumulation_steps, len(loader) if is_sized else math.inf)
+        self.accumulation = args.gradient_accumulation_steps if self.steps_per_epoch != 1 else len(loader)
         self.steering.begin(
             trainer.model,
             self._held_out_loss,

@@ -60,10 +60,7 @@ class Record:
         saved = format_1.record(saved, model) if version == 1 else saved
         values = {field.name: saved[field.name] for field in fields(cls) if field.name in saved}
         values["settings"] = values["settings"] and DropAutConfig(**values["settings"])
-        values["sites"] = tuple(
-            Site(**{name: tuple(value) if isinstance(value, list) else value for name, value in site.items()})
-            for site in values["sites"]
-        )
+        values["sites"] = tuple(map(_site_from, values["sites"]))
         record = cls(**values)
         return record.describing(model, record.sites) if record.sites and not record.architecture else record
 
@@ -81,6 +78,11 @@ class Record:
             sites = [*filter(None, moved), *with_roles(added, self.settings, family_of(model), scale_sites)]
         sites.sort(key=lambda site: site.place != "embedding")
         return numbered(site for site in sites if lookup(model, site.path) is not None)
+
+
+def _site_from(saved: Mapping[str, Any]) -> Site:
+    values: dict[str, Any] = {name: tuple(value) if isinstance(value, list) else value for name, value in saved.items()}
+    return Site(**values)
 
 
 def _identity(model: Any) -> tuple[str, str, list[int | None]]:

@@ -1,0 +1,93 @@
+"""`predict` on whole files and folders."""
+
+import csv
+import json
+import tracemalloc
+
+import pytest
+from PIL import Image
+from pyarrow import parquet
+
+from helpers import cli, error_of, review_rows, write_reviews
+
+
+def csv_rows(path):
+    with path.open(encoding="utf-8-sig", newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def test_the_inputs_columns_are_kept_in_every_format(tmp_path, text_run, capsys):
+    rows = [{"id": 7, "text": "great film", "score": "007"}, {"id": 8, "text": "dull", "extra": [1]}]
+    (tmp_path / "in.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    for suffix in ("jsonl", "csv", "parquet"):
+        assert cli("predict", text_run, tmp_path / "in.jsonl", "--output_file", tmp_path / f"out.{suffix}") == 0
+    found = list(map(json.loads, (tmp_path / "out.jsonl").read_text().splitlines()))
+    assert list(found[0]) == [
+        "id",
+        "text",
+        "score",
+        "extra",
+        "prediction",
+        "score_",
+        "probability_negative",
+        "probability_positive",
+    ]
+    assert [(row["id"], row["score"], row["prediction"]) for row in found] == [
+        (7, "007", "positive"),
+        (8, None, "negative"),
+    ]
+    assert parquet.read_table(tmp_path / "out.parquet").to_pylist() == [found[0], found[1] | {"extra": "[1]"}]
+    assert [float(row["score_"]) for row in csv_rows(tmp_path / "out.csv")] == [row["score_"] for row in found]
+    capsys.readouterr()
+    assert cli("predict", text_run, "great film") == 0
+    assert json.loads(capsys.readouterr().out)["score"] == pytest.approx(found[0]["score_"], abs=1e-6)
+
+
+def test_text_stays_text_in_a_spreadsheet(tmp_path, text_run):
+    texts = ["=1+1", "@cmd", "+SUM(A1)", "- a list", "-5", "fine;=2"]
+    source = write_reviews(tmp_path / "in.csv", [(text, "") for text in texts], ("text", "=header"))
+    assert cli("predict", text_run, source, "--output_file", tmp_path / "out.csv") == 0
+    rows = csv_rows(tmp_path / "out.csv")
+    assert [row["text"] for row in rows] == ["'=1+1", "'@cmd", "'+SUM(A1)", "'- a list", "-5", "fine;=2"]
+    assert "'=header" in rows[0]
+
+
+def test_a_folder_of_images_with_uncertainty_and_a_bad_one(tmp_path, image_run, capsys):
+    (tmp_path / "photos/inner").mkdir(parents=True)
+    for name in ("a.png", "inner/b.jpg"):
+        Image.new("L", (9, 9), 99).save(tmp_path / "photos" / name)
+    command = ("predict", image_run, tmp_path / "photos", "--output_file", tmp_path / "out.csv", "--samples", 4)
+    assert cli(*command) == 0
+    before = csv_rows(tmp_path / "out.csv")
+    assert [(row["image"], float(row["mutual_information"]) > 0) for row in before] == [
+        ("a.png", True),
+        ("inner/b.jpg", True),
+    ]
+    assert "--overwrite_output_file" in error_of(capsys, *command)
+    (tmp_path / "photos/z.png").write_text("no image")
+    assert "z.png is unreadable" in error_of(capsys, *command, "--overwrite_output_file", "--batch_size", 1)
+    assert csv_rows(tmp_path / "out.csv") == before
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["out.csv", "photos"]
+
+
+def test_neither_the_input_nor_a_users_file_is_replaced(tmp_path, text_run, capsys):
+    source, other = write_reviews(tmp_path / "in.csv"), write_reviews(tmp_path / "other.csv")
+    command = ("predict", text_run, source, "--overwrite_output_file", "--output_file")
+    assert "is the input" in error_of(capsys, *command, source)
+    assert "was not written by" in error_of(capsys, *command, other)
+    assert "suffixes" in error_of(capsys, *command, tmp_path / "out.xlsx")
+
+
+@pytest.mark.parametrize("suffix", ["csv", "parquet"])
+def test_rows_are_not_kept(tmp_path, text_run, suffix):
+    def peak(count):
+        source = write_reviews(tmp_path / "in.csv", [(text, label * 250) for text, label in review_rows(count)])
+        tracemalloc.start()
+        assert (
+            cli("predict", text_run, source, "--output_file", tmp_path / f"{count}.{suffix}", "--batch_size", 256) == 0
+        )
+        most = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        return most
+
+    assert peak(9000) < 1.2 * peak(3200)
