@@ -2,13 +2,19 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint
+.PHONY: demo test test-gpu lint
 
 demo: $(VENV)/.installed
 	$(BIN)/python scripts/demo.py
 
 test: $(VENV)/.installed-dev
 	$(BIN)/python -m pytest -n 2 --dist loadfile
+
+test-gpu: $(VENV)/.installed-dev
+	$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("make test-gpu needs a CUDA device.")'
+	$(BIN)/python -m pytest tests/test_devices.py tests/test_steer_trainer.py
+	$(BIN)/python scripts/benchmark_layers.py
+	$(BIN)/python scripts/benchmark_speed.py --batch_size 32 --tokens 128 --bf16
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

@@ -1,80 +1,105 @@
 """The tables and the plot of docs/results.md, from the runs that `hf-dropaut compare` left in benchmarks/."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Sequence
 from pathlib import Path
-from statistics import fmean
+from statistics import fmean, stdev
+from typing import Any
 
-from hf_dropaut.comparison.methods import GRID, GRID_METHODS, runs_for
+from hf_dropaut.comparison.methods import DEFAULT, GRID, OPTUNA, STRENGTHS, runs_for
 from hf_dropaut.comparison.report import points
 from hf_dropaut.comparison.summary import Difference, Row, summarise
 from hf_dropaut.comparison.table import read_runs
 from hf_dropaut.reporting.plots import figure_axes
+from hf_dropaut.tasks import task_named
+from timing import print_row
 
 ROOT = Path(__file__).parent.parent
-TASKS = ("mlp-noisy", "mlp-narrow", "bert", "vit", "minilm", "cnn")
-METHODS = (*GRID_METHODS, GRID, "paper", "concrete", "level", "default", "default+scale", "bottleneck", "units")
-PLOTTED = ("fixed-0.1", "concrete", "default")
-SEEDS = (1, 2, 3)
-Results = Mapping[str, Mapping[str, Row]]  # by task and method
+FROM_SCRATCH = ("mlp-noisy", "mlp-narrow", "bert", "vit", "vit-long", "cnn")
+CLASSIFIERS, LANGUAGE_MODELS = (*FROM_SCRATCH, "minilm"), ("lm", "distilgpt2")
+FIXED, SEEDS = "fixed-0.1", range(11, 16)
 
 
-def is_run(task: str, *methods: str) -> bool:
-    """Whether the methods have been run on every seed."""
-    runs = read_runs(ROOT / "benchmarks" / task)
-    return all((name, seed) in runs for name in runs_for(methods) for seed in SEEDS)
+def rows_of(name: str, methods: Sequence[str]) -> dict[str, Row]:
+    """Over the seeds on which all of these methods have been run."""
+    runs, task = (
+        read_runs(ROOT / "benchmarks" / name),
+        task_named("causal-lm" if name in LANGUAGE_MODELS else "classification"),
+    )
+    seeds = [seed for seed in SEEDS if all((member, seed) in runs for member in runs_for(methods))]
+    return {row.method: row for row in summarise(runs, methods, seeds, methods[0], task)} if seeds else {}
 
 
-def rows_of(task: str) -> dict[str, Row]:
-    methods = [method for method in METHODS if is_run(task, method)]
-    runs = read_runs(ROOT / "benchmarks" / task)
-    return {row.method: row for row in summarise(runs, methods, SEEDS, GRID)}
+def scores(row: Row, epoch: str) -> list[float]:
+    return row.scores if epoch == "best" else row.last_scores
 
 
-def against_grid(results: Results, method: str) -> Difference:
-    """Averaged over the tasks for each seed, so the interval is over seeds."""
-    gaps = [
-        fmean(rows[method].accuracies[seed] - rows[GRID].accuracies[seed] for rows in results.values())
-        for seed in range(len(SEEDS))
-    ]
-    return Difference.of(gaps)
+def gains(name: str, rows: dict[str, Row], rival: str, epoch: str) -> list[float]:
+    """By seed: the default's accuracy minus the rival's, or the relative change in perplexity."""
+    pairs = zip(scores(rows[DEFAULT], epoch), scores(rows[rival], epoch), strict=True)
+    return [ours / theirs - 1 if name in LANGUAGE_MODELS else ours - theirs for ours, theirs in pairs]
 
 
-def print_table(
-    results: Results, methods: Iterable[str], cell: Callable[[Row], str], mean: Callable[[str], str]
-) -> None:
-    print(f"| Method | {' | '.join(results)} | Mean |\n| --- |{' ---: |' * (len(results) + 1)}")
-    for method in methods:
-        cells = [cell(rows[method]) if method in rows else "" for rows in results.values()]
-        if any(cells):
-            print(f"| {method} | {' | '.join(cells)} | {mean(method) if all(cells) else ''} |")
+def mean_gain(results: dict[str, dict[str, Row]], names: Sequence[str], rival: str, epoch: str) -> Difference:
+    """Averaged over the tasks for each seed that they all have, so the interval is over seeds."""
+    by_task = (gains(name, results[name], rival, epoch) for name in names)
+    return Difference.of([fmean(seed) for seed in zip(*by_task, strict=False)])
+
+
+def shown(name: str, row: Row, epoch: str) -> str:
+    values = [score * (1 if name in LANGUAGE_MODELS else 100) for score in scores(row, epoch)]
+    return f"{fmean(values):.2f}" + (f" ({stdev(values):.2f})" if len(values) > 1 else "")
+
+
+def header(*cells: str) -> None:
     print()
+    print_row(*cells)
+    print_row("---", *["---:"] * (len(cells) - 1))
 
 
 def main() -> None:
-    results = {task: rows_of(task) for task in TASKS if is_run(task, GRID, *PLOTTED)}
+    results = {name: rows_of(name, (GRID, FIXED, DEFAULT)) for name in (*CLASSIFIERS, *LANGUAGE_MODELS)}
+    for epoch in ("best", "last"):
+        header(f"At the {epoch} epoch", "Seeds", "Fixed 0.1", "Grid", "Steered", "Against 0.1", "Against the grid")
+        for name, rows in results.items():
+            unit = "%" * (name in LANGUAGE_MODELS)
+            figures = (shown(name, rows[method], epoch) for method in (FIXED, GRID, DEFAULT))
+            changes = (points(Difference.of(gains(name, rows, rival, epoch))) + unit for rival in (FIXED, GRID))
+            print_row(f"`{name}`", str(len(rows[GRID].scores)), *figures, *changes)
+            for label, group in (("Mean, from scratch", FROM_SCRATCH), ("Mean, all classifiers", CLASSIFIERS)):
+                if name == group[-1]:
+                    count = min(len(results[task][GRID].scores) for task in group)
+                    means = (f"**{points(mean_gain(results, group, rival, epoch))}**" for rival in (FIXED, GRID))
+                    print_row(f"**{label}**", str(count), "", "", "", *means)
 
-    def mean_of(field: str, style: str) -> Callable[[str], str]:
-        return lambda method: format(fmean(getattr(rows[method], field) for rows in results.values()), style)
+    header("Task", "Log-loss: fixed 0.1", "Grid", "Steered", "CPU seconds: grid", "Steered", "Share")
+    for name, rows in results.items():
+        grid, ours = rows[GRID].cpu_seconds, rows[DEFAULT].cpu_seconds
+        losses = (f"{rows[method].log_loss:.3f}" for method in (FIXED, GRID, DEFAULT))
+        print_row(f"`{name}`", *losses, f"{grid:.0f}", f"{ours:.0f}", f"{ours / grid:.2f}")
 
-    def accuracy(row: Row) -> str:
-        return f"{row.accuracy:.2%} ({100 * (row.deviation or 0):.2f})"
+    header("Task", "Search", "Seeds", "Search's result", "Steered", "Difference", "Share of its CPU time")
+    for name in results:
+        for search in (STRENGTHS, OPTUNA):
+            if rows := rows_of(name, (search, DEFAULT)):
+                change = points(Difference.of(gains(name, rows, search, "best"))) + "%" * (name in LANGUAGE_MODELS)
+                share = f"{rows[DEFAULT].cpu_seconds / rows[search].cpu_seconds:.2f}"
+                figures = (shown(name, rows[method], "best") for method in (search, DEFAULT))
+                print_row(f"`{name}`", search, str(len(rows[search].scores)), *figures, change, share)
 
-    others, chosen = ["fixed-0.1", *METHODS[6:]], ["fixed-0.1", *METHODS[5:]]
-    print_table(results, METHODS, accuracy, mean_of("accuracy", ".2%"))
-    print_table(results, others, lambda row: points(row.difference), lambda name: points(against_grid(results, name)))
-    print_table(results, chosen, lambda row: f"{row.log_loss:.3f}", mean_of("log_loss", ".3f"))
-    print_table(results, chosen, lambda row: f"{row.compute:.2f} ({row.seconds:.0f} s)", mean_of("compute", ".2f"))
+    with figure_axes(ROOT / "docs" / "benchmark.png", "One steered run against the best of five fixed rates") as axes:
+        draw(axes, results)
 
-    with figure_axes(ROOT / "docs" / "benchmark.png", "One run against the best of five fixed rates") as axes:
-        for shift, method in enumerate(PLOTTED, -1):
-            gaps = [*(rows[method].difference for rows in results.values()), against_grid(results, method)]
-            places = [place + shift / 5 for place in range(len(gaps))]
-            margins = [100 * (gap.margin or 0) for gap in gaps]
-            axes.errorbar(places, [100 * gap.mean for gap in gaps], margins, fmt="o", capsize=3, label=method)
-        axes.axhline(0, color="grey", linestyle=":")
-        axes.set_xticks(range(len(results) + 1), [*results, "mean"])
-        axes.set(ylabel="test accuracy minus the grid's, in points")
-        axes.figure.legend(loc="outside lower center", ncols=3, title="3 seeds, 95% intervals")
+
+def draw(axes: Any, results: dict[str, dict[str, Row]]) -> None:
+    for shift, epoch in ((-0.1, "best"), (0.1, "last")):
+        gaps = [Difference.of(gains(name, results[name], GRID, epoch)) for name in CLASSIFIERS]
+        margins = [100 * (gap.margin or 0) for gap in gaps]
+        places = [place + shift for place in range(len(gaps))]
+        axes.errorbar(places, [100 * gap.mean for gap in gaps], margins, fmt="o", capsize=3, label=f"{epoch} epoch")
+    axes.axhline(0, color="grey", linestyle=":")
+    axes.set_xticks(range(len(CLASSIFIERS)), CLASSIFIERS)
+    axes.set(ylabel="test accuracy minus the grid's, in points")
+    axes.figure.legend(loc="outside lower center", ncols=2, title="95% intervals over seeds")
 
 
 if __name__ == "__main__":

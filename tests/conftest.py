@@ -8,7 +8,6 @@ os.environ.update(
     HF_DATASETS_CACHE=_CACHE,
     OMP_NUM_THREADS="1",
     TOKENIZERS_PARALLELISM="false",
-    CUDA_VISIBLE_DEVICES="",
     TQDM_DISABLE="1",
 )
 
@@ -31,6 +30,12 @@ def pytest_unconfigure():
 def fresh_state():
     torch.manual_seed(0)
     AcceleratorState._reset_state(reset_partial_state=True)
+
+
+@pytest.fixture(scope="session")
+def device():
+    """The accelerator, if there is one. Trainers and commands find it by themselves."""
+    return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
 
 
 @pytest.fixture(scope="session")

@@ -87,9 +87,8 @@ def two_processes(*args):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
-    return python(
-        "-m", "torch.distributed.run", "--nproc_per_node", 2, "--master_addr", "127.0.0.1", "--master_port", port, *args
-    )
+    launch = ("-m", "torch.distributed.run", "--nproc_per_node", 2, "--master_addr", "127.0.0.1", "--master_port", port)
+    return python(*launch, *args, env={"CUDA_VISIBLE_DEVICES": ""})  # two processes cannot share one GPU
 
 
 def weights_of(folder):
@@ -98,4 +97,4 @@ def weights_of(folder):
 
 def assert_same_tensors(first, second):
     assert first.keys() == second.keys()
-    assert [name for name in first if not torch.equal(first[name], second[name])] == []
+    assert [name for name in first if not torch.equal(first[name].cpu(), second[name].cpu())] == []

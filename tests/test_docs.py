@@ -4,9 +4,9 @@ import re
 import shlex
 
 import pytest
-from transformers import AutoModelForSequenceClassification, BertConfig, BertModel
+from datasets import Dataset
+from transformers import BertConfig, BertModel, BertTokenizer, pipeline
 
-import hf_dropaut as hd
 from helpers import ROOT, TINY_BERT
 from hf_dropaut.commands.compare import CompareSettings
 from hf_dropaut.training.arguments import Parser, recipe_names
@@ -26,15 +26,17 @@ def test_the_python_on_a_page_runs_from_top_to_bottom(page, tmp_path, monkeypatc
     assert "hd" in names
 
 
-def test_the_readme_example_trains_and_saves(tmp_path, monkeypatch):
+def test_the_readme_example_saves_a_model_that_a_stock_pipeline_reads(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    BertModel(BertConfig(**TINY_BERT)).save_pretrained("google-bert/bert-base-uncased")  # a folder wins over the Hub
-    rows = [{"input_ids": [index, index % 2], "labels": index % 2} for index in range(40)]
-    names = {"train_set": rows[:32], "held_out_set": rows[32:]}
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "dull", "moving"]
+    for part in (BertModel(BertConfig(**TINY_BERT)), BertTokenizer({word: i for i, word in enumerate(words)})):
+        part.save_pretrained("google-bert/bert-base-uncased")  # a folder wins over the Hub
+    Dataset.from_dict({"text": words[5:] * 30, "label": [0, 1] * 30}).to_parquet("stanfordnlp/imdb/train.parquet")
+    names = {}
     exec(blocks(PAGES[0], "python")[0], names)
-    rates = hd.drop_rates(AutoModelForSequenceClassification.from_pretrained("runs/bert"))
-    assert rates == hd.drop_rates(names["model"])
-    assert rates["head"] != pytest.approx(0.1)
+    assert names["steering"].history
+    assert "dropaut" not in (tmp_path / "runs/imdb/config.json").read_text()
+    assert pipeline("text-classification", model="runs/imdb").tokenizer.tokenize("moving") == ["moving"]
 
 
 def test_commands_use_flags_and_recipes_that_exist():

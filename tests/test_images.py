@@ -99,7 +99,10 @@ def test_training_a_timm_model(tmp_path):
     model.save_pretrained(tmp_path / "timm")
     flags = ("--model_name_or_path", tmp_path / "timm", "--train_file", photo_folders(tmp_path / "photos"))
     results = train(tmp_path / "run", *IMAGE_FLAGS, *flags, "--num_train_epochs", 2)
-    assert list(results["drop_rates"]) == [*(f"blocks.{i}.conv" for i in range(4)), "head"]
+    assert [site for site in results["drop_rates"] if "path" not in site] == [
+        *(f"blocks.{i}.conv" for i in range(4)),
+        "head",
+    ]
     assert AutoImageProcessor.from_pretrained(tmp_path / "run").data_config["input_size"] == (3, 32, 32)
 
 

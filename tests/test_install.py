@@ -26,28 +26,32 @@ def source(tmp_path):
     return copy
 
 
-def install_and_train(tmp_path, requirement, *flags):
+def install(tmp_path, requirement):
     site, elsewhere = tmp_path / "site", tmp_path / "elsewhere"
     python("-m", "pip", "install", "--no-deps", "--no-build-isolation", "--no-index", "--target", site, requirement)
     elsewhere.mkdir()
     where = {"env": {"PYTHONPATH": str(site)}, "cwd": elsewhere}
     origin = python("-c", "import importlib.util; print(importlib.util.find_spec('hf_dropaut').origin)", **where)
     assert origin.stdout.startswith(str(site))
-    python(site / "bin" / "hf-dropaut", "train", *DIGITS, *flags, **where)
-    assert (elsewhere / "runs/digits-vit/README.md").is_file()
-    return results_of(elsewhere / "runs/digits-vit")
+    return where
 
 
-def test_a_wheel_runs_the_whole_digits_recipe(tmp_path, source):
+def test_a_wheel_runs_the_demo(tmp_path, source):
     python("-m", "pip", "wheel", "--no-deps", "--no-build-isolation", "--no-index", "--wheel-dir", tmp_path, source)
-    assert install_and_train(tmp_path, next(tmp_path.glob("*.whl")))["test_accuracy"] >= 0.93
+    where = install(tmp_path, next(tmp_path.glob("*.whl")))
+    python(shutil.copy(ROOT / "scripts/demo.py", where["cwd"]), **where)
+    fixed, steered = (results_of(where["cwd"] / "runs" / name) for name in ("demo-fixed", "demo"))
+    assert steered["test_accuracy"] > max(0.85, fixed["test_accuracy"] - 0.02)
+    assert (where["cwd"] / "runs/demo.png").is_file()
 
 
 def test_an_install_from_a_git_url_trains(tmp_path, source):
     identity = ("-c", "user.name=test", "-c", "user.email=test@example.invalid")
     for command in (["init"], ["add", "."], [*identity, "commit", "-m", "Snapshot"]):
         subprocess.run(["git", *command], cwd=source, check=True, capture_output=True)
-    assert install_and_train(tmp_path, f"git+{source.as_uri()}", "--max_steps", 2)["run"]["steps"] == 2
+    where = install(tmp_path, f"git+{source.as_uri()}")
+    python(tmp_path / "site/bin/hf-dropaut", "train", *DIGITS, "--max_steps", 2, **where)
+    assert results_of(where["cwd"] / "runs/digits-vit")["run"]["steps"] == 2
 
 
 def test_help_loads_no_heavy_library():

@@ -84,7 +84,7 @@ def test_a_compiled_layer_follows_steering_without_recompiling():
     layer, x = hd.BottleneckDropAut(64), torch.ones(4000, 64)
     compiled = torch.compile(layer, fullgraph=True)
     compiled(x).sum().backward()
-    hd.RateSteering(layer).update(0.0, 1.0)
+    hd.RateSteering(layer).strength = 0.5
     with torch.compiler.set_stance("fail_on_recompile"):
         realised = (compiled(x) == 0).float().mean().item()
     assert realised == pytest.approx(hd.drop_rates(layer)[""], abs=0.004)

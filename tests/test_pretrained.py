@@ -9,6 +9,7 @@ from transformers import AutoConfig, AutoModelForImageClassification, AutoModelF
 
 import hf_dropaut as hd
 from helpers import assert_same_tensors, train
+from hf_dropaut.layers import named_layers
 from zoo import logits
 
 pytestmark = pytest.mark.skipif(not os.environ.get("HF_DROPAUT_PRETRAINED"), reason="set HF_DROPAUT_PRETRAINED=1")
@@ -33,7 +34,7 @@ def test_patching_and_reloading_leave_outputs_unchanged(tmp_path, name, auto, si
     from_config = auto.from_pretrained(name, config=hd.patch_config(AutoConfig.from_pretrained(name)))
     assert torch.equal(logits(model, batch), expected)
     for loaded in (reloaded, from_config):
-        assert len(hd.drop_rates(loaded)) == sites
+        assert len(named_layers(loaded)) == sites
         torch.testing.assert_close(logits(loaded, batch), expected, rtol=0, atol=1e-4)
 
 

@@ -167,4 +167,4 @@ print([name for name in ("datasets", "evaluate", "timm", "matplotlib") if name i
 print(len(hf_dropaut.drop_rates(pickle.load(open({str(tmp_path / "model.pickle")!r}, "rb")))))
 print(len(hf_dropaut.drop_rates(transformers.AutoModel.from_pretrained({str(tmp_path)!r}))))
 """
-    assert python("-c", script).stdout.splitlines() == ["refused: True", "[]", "6", "5"]
+    assert python("-c", script).stdout.splitlines() == ["refused: True", "[]", "7", "6"]

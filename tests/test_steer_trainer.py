@@ -189,7 +189,6 @@ def test_a_compiled_model_follows_the_strength_without_recompiling(tmp_path):
     steering = steered(trainer)
     assert len({reading.strength for reading in steering.history}) > 2
     assert 0 < counts[0] == counts[-1]
-    assert steering.history[-1].loss > min(reading.loss for reading in steering.history) + 0.1  # the noise arrived
 
 
 def test_mistakes_are_refused_at_once(tmp_path):

@@ -147,7 +147,7 @@ def test_metrics_against_a_worked_example():
 @pytest.mark.parametrize("name", recipe_names())
 def test_flags_override_a_shipped_recipe(name):
     shipped = parse_settings(["--recipe", name])
-    assert shipped.clean_text == ("imdb" in shipped.dataset_name)
+    assert shipped.clean_text == ("imdb" in shipped.dataset_name and "gpt2" not in name)
     settings = parse_settings(
         ["--recipe", name, "--train_file", "a.csv", "--model_name_or_path", "m", "--learning_rate", "5e-5"]
     )
@@ -179,7 +179,7 @@ def test_yaml_traps_in_a_recipe(tmp_path):
         (("--recipe", "typo.yaml"), "Recipe typo.yaml: --epochs is unknown"),
         (("--recipe", "broken.yaml"), "Recipe broken.yaml"),
         (("--lr_scheduler_type", "step"), "linear, cosine"),
-        (("--mixed_precision", "fp16"), "needs a GPU"),
+        (("--mixed_precision", "fp8"), "no, bf16, fp16"),
         (("--report_to", "paper"), "unknown or not installed"),
         (("--config_overrides", '{"depth": 1}'), "no setting 'depth'"),
         (("--train_file", "nowhere.csv"), "does not exist"),

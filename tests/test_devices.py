@@ -1,0 +1,131 @@
+"""What differs between devices. The first tests run on whichever is there, and the others on a stand-in for a GPU."""
+
+import pytest
+import torch
+from torch import nn
+
+import hf_dropaut as hd
+from helpers import IMAGE_FLAGS, train
+from hf_dropaut.layers import LevelDropout, build_layer
+from hf_dropaut.layers.kinds import KINDS
+from other_device import OtherDevice
+from test_steer_trainer import steered, trainer_of
+from zoo import batch_of, build, loss_of
+
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+PRECISIONS = ["bf16", pytest.param("fp16", marks=needs_gpu)]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_small_rate_is_right_in_any_precision(device, kind, dtype):
+    y = LevelDropout(kind, 0.01, steered=False).to(device, dtype)(torch.ones(200_000, 1, 2, device=device, dtype=dtype))
+    assert (y.dtype, (y == 0).float().mean().item()) == (dtype, pytest.approx(0.01, abs=0.001))
+
+
+@pytest.mark.parametrize("precision", PRECISIONS)
+def test_mixed_precision(tmp_path, device, precision):
+    assert steered(trainer_of(tmp_path, **{precision: True, "use_cpu": device.type == "cpu"})).strength > 0.3
+    torch.manual_seed(0)
+    assert (
+        train(tmp_path / "run", *IMAGE_FLAGS, "--num_train_epochs", 2, "--mixed_precision", precision)["test_accuracy"]
+        > 0.3
+    )
+
+
+def test_every_kind_compiles_into_one_graph_that_follows_the_strength(device):
+    torch.compiler.reset()
+    model, pixels = build("vit").to(device).train(), batch_of("vit")["pixel_values"].to(device)
+    with hd.steer(model, held_out=[None], total_steps=10) as steering:
+        compiled = torch.compile(model, fullgraph=True, backend="inductor" if device.type == "cuda" else "aot_eager")
+        quiet = compiled(pixels).logits
+        with torch.compiler.set_stance("fail_on_recompile"):
+            for strength in (0.5, 1, 0):
+                steering.strength = strength
+                assert torch.allclose(compiled(pixels).logits, quiet) == (strength == 0)
+
+
+def test_a_skipped_branch_is_not_computed_and_matches_a_masked_one(device):
+    model, sizes = build("vit").to(device).train(), []
+    mlp, x = model.vit.layers[0].mlp, torch.randn(400, 3, 32, device=device, requires_grad=True)
+    whole = mlp(x)
+    mlp.fc1.register_forward_pre_hook(lambda _, args: sizes.append(len(args[0])))
+    with hd.steer(model, held_out=[None], total_steps=10, kinds={"path": 0.75}) as steering:
+        steering.strength = 1
+        y = mlp(x)
+    kept = y.any(-1, keepdim=True)
+    assert sizes == [kept[:, 0].sum().item()] == [pytest.approx(100, abs=30)]
+    torch.testing.assert_close(y, whole * kept / 0.25)
+    torch.testing.assert_close(*(torch.autograd.grad(out.square().sum(), x)[0] for out in (y, whole * kept / 0.25)))
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_skipping_under_activation_checkpointing(device, reentrant):
+    def gradients(checkpointed):
+        torch.manual_seed(0)
+        model = build("vit").to(device).train()
+        if checkpointed:
+            model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+        with hd.steer(model, held_out=[None], total_steps=10, kinds={"path": 0.5, "token": 0.5, "element": 0.2}) as s:
+            s.strength = 1
+            loss_of(model, batch_of("vit", 8)).backward()
+        return [parameter.grad for parameter in model.parameters()]
+
+    torch.testing.assert_close(gradients(True), gradients(False))
+
+
+def test_a_strength_of_0_is_the_model_without_dropout_and_draws_nothing():
+    model, batch = build("vit", hidden_dropout_prob=0.3), batch_of("vit")
+    quiet, state = model(**batch).logits, torch.get_rng_state()
+    with hd.steer(model.train(), held_out=[batch], total_steps=10, every=1) as steering:
+        assert torch.equal(model(**batch).logits, quiet)
+        steering.step(5.0)
+    assert torch.equal(torch.get_rng_state(), state)
+
+
+@pytest.mark.parametrize(
+    "settings", [*map(hd.DropAutConfig, ("level", "dropaut", "units", "bottleneck")), hd.DropAutConfig.paper()], ids=str
+)
+def test_layers_stay_on_their_device_and_never_wait(settings):
+    layer, x = build_layer(8, settings).to("meta"), torch.ones(2, 3, 8, device="meta", requires_grad=True)
+    layer.set_scale(None)
+    with OtherDevice() as device:
+        layer(x).sum().backward()
+    assert (x.grad.is_meta, device.waits) == (True, 0)
+
+
+def test_element_dropout_on_an_accelerator_is_pytorchs_own(monkeypatch):
+    rates = []
+    monkeypatch.setattr(nn.functional, "dropout", lambda x, rate: rates.append(rate) or x)
+    build_layer(8, hd.DropAutConfig(rate=0.25)).to("meta")(torch.ones(2, 8, device="meta"))
+    assert rates == [0.25]
+
+
+@pytest.mark.parametrize("name", ["bert", "vit"])
+@pytest.mark.parametrize("patch", [False, True])
+def test_nothing_waits_for_the_device_between_updates(name, patch):
+    model = (hd.patch_model(build(name)) if patch else build(name)).to("meta").train()
+    batch = {key: value for key, value in batch_of(name).items() if key != "attention_mask"}
+    waits = []
+    with (
+        OtherDevice() as device,
+        hd.steer(model, held_out=[batch], loss_fn=loss_of, total_steps=99, every=4) as steering,
+    ):
+        steering.strength = 1
+        for _ in range(8):
+            before = device.waits
+            (loss := loss_of(model, batch)).backward()
+            steering.step(loss)
+            waits.append(device.waits - before)
+    assert waits[1:] == [0, 0, 2, 0, 0, 0, 2]
+
+
+@pytest.mark.parametrize("sites", [None, "2"])
+def test_scale_fitting_and_monte_carlo_stay_on_the_device(sites):
+    model = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Dropout(), nn.Linear(8, 8), nn.Dropout(), nn.Linear(8, 3))
+    batch = (torch.ones(5, 4), torch.zeros(5, dtype=torch.long))
+    hd.patch_model(model, example_inputs=batch).to("meta")
+    with OtherDevice():
+        report = hd.fit_scale_vectors(model, [batch], [batch], sites=sites, epochs=1)
+        assert hd.mc_predict(model, batch, samples=2).probabilities.is_meta
+    assert [vector.is_cpu for vector in report.vectors.values()] == [True]
