@@ -3,6 +3,7 @@
 A floor is the time of an AD network's matrix products alone. Its input is detached, so it needs no gradient.
 """
 
+import warnings
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -29,6 +30,7 @@ def products(network: nn.Module, x: Tensor) -> None:
 
 
 def main() -> None:
+    warnings.filterwarnings("ignore", "Dropout levels are not being steered")
     print_row(DEVICE.type.upper(), "nn.Dropout", *VARIANTS, "bottleneck's floor", "units' floor")
     for label, dtype in (("fp32", torch.float32), ("bf16", torch.bfloat16)):
         x = torch.randn(16, 128, 768, dtype=dtype, device=DEVICE, requires_grad=True)

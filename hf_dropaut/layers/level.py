@@ -89,8 +89,8 @@ class LevelDropout(nn.Module):
         self.patience = self.patience - 1 or None
         if self.patience is None:
             warnings.warn(
-                "Dropout levels are not being steered, so they stay at their starting rate. Add DropAutCallback "
-                "to your Trainer, call RateSteering.update in your loop, or choose variant='fixed'.",
+                "Dropout levels are not being steered, so they stay at their starting rate. Call hf_dropaut.steer "
+                "on your trainer or around your loop, or choose variant='fixed'.",
                 stacklevel=2,
             )
 
