@@ -46,7 +46,7 @@ def steer(
         if held_out is None and schedule is None:
             raise DropAutError("Pass held_out=, a loader of batches that are never trained on.")
         held_out_loss = None if held_out is None else LoaderLoss(target, held_out, loss_fn)
-        steering.begin(target, held_out_loss, "the batches of held_out", total_steps=total_steps)
+        steering._begin(target, held_out_loss, "the batches of held_out", total_steps=total_steps)
         return steering
 
     from transformers import Trainer

@@ -6,12 +6,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
-from helpers import cli, error_of, train
+from helpers import TEXT_FLAGS, cli, error_of, train
 from hf_dropaut.comparison import runs
 from hf_dropaut.comparison.methods import GRID_METHODS
 from hf_dropaut.comparison.summary import Difference, summarise
+from hf_dropaut.comparison.table import read_runs
 from hf_dropaut.data.settings import DataSettings
 from hf_dropaut.data.splits import load_splits
+from task_data import write_task
 
 TASK = ("--model_type", "paper_mlp", "--config_overrides", '{"image_size": 8, "hidden_size": 32}')
 TASK += ("--dataset_name", "sklearn:digits", "--max_train_samples", 320, "--learning_rate", 0.01, "--mc_samples", 2)
@@ -93,3 +95,23 @@ def test_label_noise_spares_the_test_set():
     assert np.mean(clean.train.labels != noisy.train.labels) == pytest.approx(0.45, abs=0.04)
     assert np.mean(clean.validation.labels != noisy.validation.labels) == pytest.approx(0.45, abs=0.12)
     assert np.array_equal(clean.test.labels, noisy.test.labels)
+
+
+def test_searches_over_our_own_kinds_resume_and_report_the_last_epoch(tmp_path):
+    command = ("compare", *TASK, "--methods", "strengths", "optuna", "--seeds", 1, "--max_train_samples", 64)
+    assert cli(*command, "--output_dir", tmp_path) == 0
+    rows, table = rows_of(tmp_path), (tmp_path / "runs.csv").read_text()
+    assert rows["strength-0.5"]["drop_rate"] == pytest.approx(0.25)
+    assert all(len(row["last_scores"]) == 1 for row in rows.values())
+    trials = [run["kinds"] for (name, _), run in read_runs(tmp_path).items() if name.startswith("trial")]
+    assert len(set(trials)) == 10
+    (tmp_path / "runs.csv").write_text("".join(line for line in table.splitlines(True) if "trial-9" not in line))
+    assert cli(*command, "--output_dir", tmp_path) == 0
+    assert read_runs(tmp_path)["trial-9", 1]["kinds"] == trials[9]
+
+
+def test_language_models_are_compared_by_perplexity(tmp_path):
+    flags = ("--train_file", write_task(tmp_path, "causal-lm"), "--max_steps", 4, "--output_dir", tmp_path / "out")
+    assert cli("compare", *TEXT_FLAGS, *flags, "--methods", "fixed-0.1", "default", "--seeds", 1) == 0
+    row = rows_of(tmp_path / "out")["default"]
+    assert row["perplexity"] == pytest.approx(np.exp(row["log_loss"]))

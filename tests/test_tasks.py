@@ -129,7 +129,9 @@ def test_the_forms_of_several_labels_agree(tmp_path, text):
 
 @pytest.mark.filterwarnings("ignore:The validation set")
 def test_decimal_commas_and_tags_with_spaces(tmp_path):
-    assert labels_of(tmp_path, "regression", "text;label\nx;1,5\ny;-2") == ([], [1.5, -2])
+    assert labels_of(tmp_path, "regression", "text;label\nx;1,5\ny;-2\nx;1.200,5\nx;1,200.5\nx;1 200\nx;1.200")[
+        1
+    ] == pytest.approx([1.5, -2, 1200.5, 1200.5, 1200, 1.2])
     assert labels_of(tmp_path, "token-classification", "text,tags\na b,O B-X") == (["O", "B-X"], [[0, 1]])
 
 
@@ -146,6 +148,7 @@ def test_tags_as_class_ids(tmp_path):
     ("task", "text", "message"),
     [
         ("regression", "text;label\nx;1,234\ny;2", "row 2: the target '1,234' is not a plain number"),
+        ("regression", "text,label\nx,1.5\ny,2\nz,2\nTotal,5.5", "row 5: this is the sum"),
         ("regression", "text,label\nx,1.5\ny,NaN", "row 3"),
         ("token-classification", "text,tags\na b,O B-X\nc d,O", "row 3: it has 2 words and 1 tags"),
         (None, "text,label\n" + "x,1\ny,0\n" * 9 + "z,0.5", "--task regression"),

@@ -56,7 +56,7 @@ def settings_for(training: str, base: TrainSettings) -> TrainSettings:
     steered = replace(base, dropaut_mode="steered", scaling=None)
     unsteered = replace(base, kinds=None, gain=None, strength=None)
     if training == DEFAULT:
-        return base
+        return base if base.gain is None or base.dropaut().is_steered else unsteered
     if training in (*NETWORK_VARIANTS, "level"):
         return replace(steered, variant=training)
     if (match := _STRENGTH.fullmatch(training)) or training in SEARCHES[OPTUNA]:

@@ -61,9 +61,12 @@ def run_all(base: TrainSettings, methods: Sequence[str], seeds: Sequence[int], f
 
 def _continuing(base: TrainSettings, done: Runs) -> TrainSettings:
     """A comparison that was begun under the defaults of version 0.1 goes on under them."""
-    earlier: dict[str, Any] = next((run["settings"] for (name, _), run in done.items() if name == DEFAULT), {})
-    if "gain" not in earlier or base.gain is not None:
+    by_gain = {name: run["settings"] for (name, _), run in done.items() if "gain" in run["settings"]}
+    if not by_gain or base.gain is not None:
         return base
+    earlier = by_gain.get(DEFAULT) or {
+        key: value for key, value in next(iter(by_gain.values())).items() if key != "variant"
+    }
     warnings.warn(
         "These runs steer by --gain, so new ones do too. For today's default, use a new folder.", stacklevel=2
     )

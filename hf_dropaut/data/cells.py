@@ -11,6 +11,8 @@ from datasets import ClassLabel
 from ..errors import DropAutError, brief
 
 _DECIMAL_COMMA = re.compile(r"[-+]?\d+,(\d{1,2}|\d{4,})|[-+]?0,\d{3}")  # 1,234 could be either
+# Thousands that cannot be read otherwise: with the other mark for decimals, with two groups, or with spaces.
+_GROUPED = re.compile(r"(?![-+]?\d+[.,]\d+$)[-+]?\d{1,3}(?P<mark>[.,'\s])\d{3}((?P=mark)\d{3})*((?!(?P=mark))[.,]\d+)?")
 _NUMPY_STRINGS = re.compile(r"""\[('[^']*'|"[^"]*")(\s+('[^']*'|"[^"]*"))+\]""")
 
 
@@ -38,8 +40,10 @@ def as_words(value: Any, feature: Any = None) -> list[str]:
 
 def as_number(value: Any) -> float:
     text = "" if value is None else str(value).strip()
+    grouped = _GROUPED.fullmatch(text)
+    digits = text.replace(grouped["mark"], "") if grouped else text.replace("_", " ")  # Python would read 1_000
     try:
-        number = float(text.replace(",", ".") if _DECIMAL_COMMA.fullmatch(text) else text.replace("_", " "))
+        number = float(digits.replace(",", ".") if grouped or _DECIMAL_COMMA.fullmatch(text) else digits)
     except ValueError:
         number = math.nan
     if not abs(number) < 1e30:

@@ -21,6 +21,7 @@ from .settings import DataSettings
 
 PREDICTION = "prediction"
 _SCALARS = {str: pa.string(), int: pa.int64(), float: pa.float64(), bool: pa.bool_()}
+_FIGURE = re.compile("score|probability_|predictive_entropy|mutual_information|standard_deviation|perplexity|words")
 _FORMULA = re.compile(r"[\t\r]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")
 _NUMBER = re.compile(r"[-+]?\d+([.,]\d+)?([eE][-+]?\d+)?")
 
@@ -117,19 +118,21 @@ def check_target(target: Path, source: Path, *, overwrite: bool) -> None:
         return
     if target.samefile(source):
         raise DropAutError(f"{target} is the input. Choose another --output_file.")
-    try:
-        names = list(next(read_rows(target, "utf-8-sig"), {}))
-    except (DropAutError, OSError):
-        names = []
-    if PREDICTION not in names[1:] or (
-        not any(re.match("probability_|scores|perplexity|standard_dev", name) for name in names)
-        and names[-2].rstrip("_") != PREDICTION
-    ):
+    if not _holds_predictions(target):
         raise DropAutError(
             f"{target} was not written by hf-dropaut, which would replace it. Choose another --output_file."
         )
     if not overwrite:
         raise DropAutError(f"{target} already holds predictions. Choose another file, or pass --overwrite_output_file.")
+
+
+def _holds_predictions(path: Path) -> bool:
+    """Ours end with the answer, followed by nothing but its figures."""
+    try:
+        names = [name.rstrip("_") for name in next(read_rows(path, "utf-8-sig"), {}) if name != ROW]
+    except (DropAutError, OSError):
+        return False
+    return list(itertools.dropwhile(_FIGURE.match, reversed(names)))[:1] == [PREDICTION]
 
 
 def write_rows(target: Path, rows: Iterator[dict[str, Any]], types: Mapping[str, Any]) -> None:

@@ -115,7 +115,7 @@ class Steering:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def begin(
+    def _begin(
         self,
         model: nn.Module,
         held_out: HeldOutLoss | None,
@@ -125,7 +125,7 @@ class Steering:
         steps_per_epoch: int = 0,
         gradients_only: bool = False,
     ) -> None:
-        """For `steer` and the trainers' integration, not for users."""
+        """Called by `steer`, or by a trainer's callback at the start of each run."""
         self._model, self._held_out = model, held_out
         self._gradients_only, self._has_stepped, self._steps = gradients_only, False, 0
         schedule = self._schedule and [

@@ -39,6 +39,9 @@ class _Numbers(Reader):
                 targets[row] = as_number(value)
             except DropAutError as error:
                 raise DropAutError(f"{table.where(row)}: {error}") from None
+        others = targets[:-1].astype(np.float64)
+        if len(others) > 2 and abs(targets[-1]) > 2 * np.abs(others).max() and np.isclose(targets[-1], others.sum()):
+            raise DropAutError(f"{table.where(len(others))}: this is the sum of the other rows. Delete the total.")
         return targets
 
 

@@ -89,7 +89,7 @@ class _Steer(TrainerCallback):
         examples = state.train_batch_size * args.gradient_accumulation_steps * args.world_size
         self.ends_short = self.steps_per_epoch > 1 and len(loader.dataset) % examples != 0
         self.accumulation = args.gradient_accumulation_steps if self.steps_per_epoch != 1 else len(loader)
-        self.steering.begin(
+        self.steering._begin(
             trainer.model,
             self._held_out_loss,
             f"{self.batches.rows:,} held-out examples from {self.name}" if self.batches else "",
