@@ -51,6 +51,7 @@ def runs(tmp_path_factory):
 def test_a_task_is_inferred_learned_and_exported(runs, tmp_path, capsys, name, metric, low, high):
     results = results_of(runs / name)
     assert (results["run"]["task"], load_trained(str(runs / name))[0].name) == (name, name)
+    assert load_trained(str(next((runs / name).glob("checkpoint-*"))))[0].name == name
     assert low <= results[f"test_{metric}"] <= high
     assert cli("export", runs / name, tmp_path) == 0
     assert predicted(capsys, tmp_path, "red fox") == predicted(capsys, runs / name, "red fox")

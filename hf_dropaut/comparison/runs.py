@@ -91,15 +91,16 @@ def run_one(
         from .concrete import ConcreteLoop
 
         loop_class = ConcreteLoop
-    started, last_test, scoring = time.process_time(), dict[str, float](), [0.0]
+    started, last_test = time.process_time(), dict[str, float]()
 
     def score_last(model: Any) -> None:
+        nonlocal started
         before = time.process_time()
         last_test.update(score(model, setup.data.test, settings.eval_batch_size, setup.data.task))
-        scoring[0] = time.process_time() - before
+        started += time.process_time() - before
 
     loop, progress = fit(accelerator, setup, settings, loop_class=loop_class, on_last_epoch=score_last)
-    cpu_seconds = time.process_time() - started - scoring[0]
+    cpu_seconds = time.process_time() - started
     model, data, size = loop.model, setup.data, settings.eval_batch_size
     score_on = partial(score, model, batch_size=size, task=data.task)
     scores = {
@@ -108,9 +109,9 @@ def run_one(
     if MONTE_CARLO in ways:
         scores[MONTE_CARLO] = scores[UNIFORM] | {"test": score_on(data.test, samples=settings.mc_samples)}
     if SCALE in ways:
-        started = time.monotonic()
+        began = time.monotonic()
         fitted = fit_once(model, data, size, settings.seed, method=settings.scale_method)
-        scores[SCALE] = scores[UNIFORM] | {"seconds": progress.seconds + time.monotonic() - started}
+        scores[SCALE] = scores[UNIFORM] | {"seconds": progress.seconds + time.monotonic() - began}
         if fitted["epoch"]:
             scores[SCALE] |= {"validation": score_on(data.validation), "test": score_on(data.test)}
     assert progress.best is not None

@@ -51,7 +51,7 @@ def check_ours(folder: Path, names: Collection[str]) -> None:
             )
 
 
-def check_not_replaced(folder: Path, inputs: Collection[str | None]) -> None:
+def check_not_replaced(folder: Path, inputs: Collection[str | None], model: str | None = None) -> None:
     """Refuse a run whose model or data would go with the earlier run in `folder`."""
     ours, root = written_by_us(folder), folder.resolve()
     for path in (Path(name).resolve() for name in inputs if name and Path(name).exists()):
@@ -59,7 +59,7 @@ def check_not_replaced(folder: Path, inputs: Collection[str | None]) -> None:
         if inside is None:
             continue
         is_checkpoint = any((root / part / "progress.json").is_file() for part in (inside, *inside.parents[:-1]))
-        if is_checkpoint or inside.as_posix() in ours or (path == root and (root / "config.json").exists()):
+        if is_checkpoint or inside.as_posix() in ours or (path == root and model and Path(model).resolve() == root):
             raise DropAutError(f"{path} is an input, and this run would replace it. Choose another --output_dir.")
 
 

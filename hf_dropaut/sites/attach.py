@@ -98,16 +98,11 @@ def _make_layer(model: nn.Module, site: Site, settings: DropAutConfig | None, fa
     own = stock_rate(model, site)
     if settings is None or site.role == SCALE_ONLY:
         settings = DropAutConfig("fixed", rate=own)
-    top, given = tops_of(settings.kinds or site.kind, family)[site.kind], settings.rate
+    top = tops_of(settings.kinds or site.kind, family)[site.kind]
     layer: LevelDropout
     if site.kind == ELEMENT:
-        named = None if settings.kinds is None else checked_kinds(settings.kinds)[ELEMENT]
-        if given is None and settings.mode != "paper" and (own > 0 or named is not None):
-            low, high = settings.constraint or (0.0, 1.0)
-            start = own or None if settings.is_steered or named is None else named
-            settings = replace(settings, rate=start and min(max(start, low), high))
-        layer = build_layer(site.width, settings, site.dim)
-        layer.top, layer.is_rate_given = max(top, given or 0.0), given is not None
+        layer = build_layer(site.width, _with_starting_rate(settings, own), site.dim)
+        layer.top, layer.is_rate_given = max(top, settings.rate or 0.0), settings.rate is not None
     else:
         layer = plain_layer(site, own if settings.is_steered else top, top, steered=settings.is_steered)
     layer.site = site
@@ -117,6 +112,15 @@ def _make_layer(model: nn.Module, site: Site, settings: DropAutConfig | None, fa
     if neighbour is None:
         return layer
     return layer.to(layer.level.device if layer.level.is_meta else neighbour.device, neighbour.dtype)
+
+
+def _with_starting_rate(settings: DropAutConfig, own: float) -> DropAutConfig:
+    """Unless the user gave one: for fixed dropout any rate in `kinds`, and otherwise the site's own."""
+    named = None if settings.is_steered or settings.kinds is None else checked_kinds(settings.kinds)[ELEMENT]
+    if settings.rate is not None or settings.mode == "paper" or (named is None and not own):
+        return settings
+    low, high = settings.constraint or (0.0, 1.0)
+    return replace(settings, rate=min(max(own if named is None else named, low), high))
 
 
 def plain_layer(site: Site, rate: float, top: float, *, steered: bool) -> LevelDropout:

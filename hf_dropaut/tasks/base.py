@@ -79,6 +79,13 @@ class Task(ABC):
             raise DropAutError(f"The data are {inputs}, which a {config.model_type} model cannot {self.verb}. {remedy}")
         return head
 
+    @staticmethod
+    def is_saved_as(config: Any, *suffixes: str) -> bool:
+        """A classifier's checkpoint of version 0.1 still names the class that it was fine-tuned from."""
+        return not getattr(config, "problem_type", None) and any(
+            name.endswith(suffixes) for name in config.architectures or ()
+        )
+
     def recognises(self, config: Any) -> bool:
         """Whether a saved model is this task's. One that no task recognises is taken for a classifier."""
         return False

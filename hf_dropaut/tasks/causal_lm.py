@@ -52,7 +52,7 @@ class CausalLM(Task):
     metrics = {"perplexity": Metric("Perplexity", ".2f"), "log_loss": Metric("Log-loss")}
 
     def recognises(self, config: Any) -> bool:
-        return any(name.endswith(("ForCausalLM", "LMHeadModel")) for name in config.architectures or ())
+        return self.is_saved_as(config, "ForCausalLM", "LMHeadModel")
 
     def suits(self, table: Table, settings: DataSettings) -> bool:
         """Only lines of text, or a column of them that says so."""
@@ -67,6 +67,7 @@ class CausalLM(Task):
         return _Examples(split, processor)
 
     def configure(self, config: Any, splits: Splits) -> None:
+        config.problem_type = None
         if hasattr(config, "is_decoder"):  # without it, BERT and its like would see the token that they predict
             config.is_decoder = True
 

@@ -19,7 +19,7 @@ from ..data.columns import Columns, column_names, find_column, listed, sample_of
 from ..data.files import Table
 from ..data.processors import encode
 from ..data.settings import DataSettings
-from ..data.splits import Reader, Split
+from ..data.splits import Reader, Split, Splits
 from ..data.text import TextExamples
 from ..errors import DropAutError, brief
 from ..inference import mc_predict
@@ -129,11 +129,15 @@ class TokenClassification(Task):
     }
 
     def recognises(self, config: Any) -> bool:
-        return any(name.endswith("ForTokenClassification") for name in config.architectures or ())
+        return self.is_saved_as(config, "ForTokenClassification")
 
     def suits(self, table: Table, settings: DataSettings) -> bool:
         columns, sample = self.reader.columns(table, settings), sample_of(table)
         return all(as_list(cell) is not None for name in (columns.label, *columns.inputs) for cell in sample[name])
+
+    def configure(self, config: Any, splits: Splits) -> None:
+        super().configure(config, splits)
+        config.problem_type = None
 
     def examples(self, split: Split, processor: Any, augmentation: Sequence[str]) -> Examples:
         return _Examples(split, processor)

@@ -57,7 +57,7 @@ def train(settings: TrainSettings) -> dict[str, Any] | None:
     checkpoint = find_checkpoint(settings.resume_from_checkpoint, folder)
     settings = settings.continuing(flags_of(checkpoint)) if checkpoint else settings
     _check_output_dir(folder, overwrite=settings.overwrite_output_dir, resume=bool(settings.resume_from_checkpoint))
-    check_not_replaced(folder, [getattr(settings, name) for name in PATHS])
+    check_not_replaced(folder, [getattr(settings, name) for name in PATHS], settings.model_name_or_path)
     work = work_folder(folder, checkpoint, is_finished=(folder / RESULTS_FILE).exists())
     accelerator = start_accelerator(folder, settings.mixed_precision, split_commas(settings.report_to) or ())
     repo = settings.hub_model_id or folder.resolve().name
@@ -68,17 +68,11 @@ def train(settings: TrainSettings) -> dict[str, Any] | None:
         setup = set_up(settings)
     is_inferred, data, settings = settings.task is None, setup.data, replace(settings, task=setup.data.task.name)
     recipe = resolved_recipe(settings)
-    identity, recipe_text = (
-        _identity(recipe, data, accelerator.num_processes),
-        yaml.safe_dump(recipe, sort_keys=False, allow_unicode=True),
-    )
+    identity = _identity(recipe, data, accelerator.num_processes)
+    recipe_text = yaml.safe_dump(recipe, sort_keys=False, allow_unicode=True)
     check_run_folder(folder, data.processor, RECIPE_FILE)
-    if (
-        settings.recipe
-        and Path(settings.recipe).is_file()
-        and Path(settings.recipe).read_bytes() != recipe_text.encode()
-        and not checkpoint
-    ):
+    given = Path(settings.recipe or "")
+    if given.is_file() and given.read_bytes() != recipe_text.encode() and not checkpoint:
         check_not_replaced(folder, [settings.recipe])
     if accelerator.is_main_process:
         _report(setup, is_inferred=is_inferred)

@@ -95,6 +95,7 @@ def build_model(setup: Setup, dropout: DropAutConfig) -> Any:
         patch_model(model, dropout, example_inputs=example)
     elif not _agrees(read_record(config).settings, dropout):
         model = patch_model(export_plain(model), dropout, example_inputs=example)
+    model.config.architectures = [type(model).__name__]  # by which a checkpoint shows its task
     if source.gradient_checkpointing:
         if not model.supports_gradient_checkpointing:
             raise DropAutError(f"{config.model_type} does not support --gradient_checkpointing. Leave the flag out.")
