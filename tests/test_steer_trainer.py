@@ -58,7 +58,7 @@ def ratio(steering):
             }
         },
     ],
-    ids=str,
+    ids=["plain", "accumulation", "checkpointing", "bf16", "smoothing", "model_init", "stream", "held-out stream"],
 )
 def test_overfitting_raises_the_strength_and_nothing_is_left(tmp_path, options):
     trainer = trainer_of(tmp_path, **options)
