@@ -1,6 +1,6 @@
 """The exceptions that the command line reports in one line."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from numbers import Integral
 
 
@@ -31,3 +31,8 @@ def brief(value: object, limit: int = 200) -> str:
     """For an error message. Another library's may hold a whole column."""
     text = " ".join(str(value).split())
     return text if len(text) <= limit else text[: limit - 3] + "..."
+
+
+def first_few(items: Sequence[str], limit: int) -> str:
+    """For a message: "a, b and 7 more"."""
+    return ", ".join(items[:limit]) + (f" and {len(items) - limit} more" if len(items) > limit else "")

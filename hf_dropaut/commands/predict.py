@@ -3,7 +3,7 @@
 import itertools
 import json
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,7 @@ from accelerate import PartialState
 
 from ..data.files import IMAGE_SUFFIXES, files_in
 from ..data.formats import ROW, TABLE_SUFFIXES, format_of
-from ..data.predictions import Source, as_json, beside, check_target, write_rows
+from ..data.predictions import Source, as_json, beside, check_target, in_batches, write_rows
 from ..data.processors import takes_images
 from ..data.settings import DataSettings
 from ..errors import DropAutError, check_count
@@ -110,7 +110,7 @@ def predict_file(
     if source.path.is_dir() and not is_image:
         raise DropAutError(f"{source.path} is a folder of images, and {name} reads texts. Give it a file of texts.")
     names = source.input_columns(reading, trained_on, is_image=is_image)
-    for rows in _batches(tqdm(source.rows(), "Predicting", source.count, unit="row"), batch_size):
+    for rows in in_batches(tqdm(source.rows(), "Predicting", source.count, unit="row"), batch_size):
         columns = [[source.image(row.get(name)) if is_image else row.get(name) for row in rows] for name in names]
         try:
             predictions = list(task.predict(model, processor, columns, samples, mean))
@@ -119,8 +119,3 @@ def predict_file(
         yield from (
             beside(row, prediction, list(source.types)) for row, prediction in zip(rows, predictions, strict=True)
         )
-
-
-def _batches(rows: Iterable[dict[str, Any]], size: int) -> Iterator[list[dict[str, Any]]]:
-    remaining = iter(rows)
-    return iter(lambda: list(itertools.islice(remaining, size)), [])

@@ -7,7 +7,7 @@ from typing import Any
 
 from datasets import ClassLabel, Image
 
-from ..errors import DropAutError
+from ..errors import DropAutError, first_few
 from .files import IMAGE_SUFFIXES, ROW, Table
 from .settings import DataSettings
 
@@ -76,9 +76,7 @@ def column_names(table: Table) -> list[str]:
 
 
 def listed(names: Sequence[str]) -> str:
-    return ", ".join(repr(name[:40]) for name in names[:10]) + (
-        f" and {len(names) - 10} more" if len(names) > 10 else ""
-    )
+    return first_few([repr(name[:40]) for name in names], 10)
 
 
 def find_column(table: Table, wanted: str) -> str:

@@ -17,6 +17,7 @@ from ..errors import DropAutError
 from .columns import infer_columns
 from .files import IMAGE_SUFFIXES, Table, as_text, files_in
 from .formats import ROW, Rows, format_of, read_rows
+from .images import image_source
 from .settings import DataSettings
 
 PREDICTION = "prediction"
@@ -80,9 +81,7 @@ class Source:
         return columns.inputs
 
     def image(self, cell: Any) -> Path | bytes:
-        cell = (cell["bytes"] or cell["path"]) if isinstance(cell, dict) else cell
-        folder = self.path if self.path.is_dir() else self.path.parent
-        return cell if isinstance(cell, bytes) else folder / str(cell).strip().replace("\\", "/")
+        return image_source(cell, self.path if self.path.is_dir() else self.path.parent)
 
 
 def _rows(path: Path, encoding: str) -> Rows:
@@ -90,6 +89,11 @@ def _rows(path: Path, encoding: str) -> Rows:
         return read_rows(path, encoding)
     images = (file for file in files_in(path) if file.suffix.lower() in IMAGE_SUFFIXES)
     return ({"image": file.relative_to(path).as_posix(), ROW: number} for number, file in enumerate(images, 1))
+
+
+def in_batches(rows: Iterable[dict[str, Any]], size: int) -> Iterator[list[dict[str, Any]]]:
+    remaining = iter(rows)
+    return iter(lambda: list(itertools.islice(remaining, size)), [])
 
 
 def _as_cell(value: Any) -> str | None:
@@ -174,7 +178,7 @@ def _write_csv(path: Path, rows: Iterator[dict[str, Any]], types: Mapping[str, A
 
 
 def _write_parquet(path: Path, rows: Iterator[dict[str, Any]], types: Mapping[str, Any]) -> None:
-    batches = iter(lambda: list(itertools.islice(rows, 1024)), [])
+    batches = in_batches(rows, 1024)
     first = next(batches)
     schema = pa.schema(
         {name: types[name] or pa.string() if name in types else _type_of(name, first) for name in first[0]}

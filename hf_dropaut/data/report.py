@@ -9,10 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from ..errors import brief
+from ..errors import brief, first_few
 from .batching import Examples
 from .columns import column_names, listed
 from .formats import TABLE_SUFFIXES, format_of
+from .images import image_source
 from .splits import Split, Splits
 
 SUSPICIOUS = 0.05  # the share of empty texts, or of held-out rows that are also in train, that gives a warning
@@ -24,7 +25,7 @@ def describe_reading(splits: Splits, examples: Mapping[str, Examples], limit: in
     yield "Read " + "; ".join(f"{brief(table.origin)}: {len(table.rows):,} rows" for table in tables)
     if ignored := list(dict.fromkeys(name for table in tables for name in table.ignored)):
         ignored.sort(key=lambda name: not _could_be_data(name))
-        names = ", ".join(ignored[:5]) + (f" and {len(ignored) - 5} more" if len(ignored) > 5 else "")
+        names = first_few(ignored, 5)
         yield f"Ignored {names}"
         if _could_be_data(ignored[0]):
             warnings.warn(
@@ -39,9 +40,7 @@ def describe_reading(splits: Splits, examples: Mapping[str, Examples], limit: in
         counts = [
             f"{brief(name, 40)!r} {count:,}" for name, count in zip(splits.classes, _class_counts(splits), strict=False)
         ]
-        yield f"Classes in train: {', '.join(counts[:20])}" + (
-            f" and {len(counts) - 20} more" if len(counts) > 20 else ""
-        )
+        yield f"Classes in train: {first_few(counts, 20)}"
     if not columns.is_image:
         cut = ", ".join(f"{getattr(examples[name], 'cut', 0):,} in {name}" for name in parts)
         yield f"Rows cut at the limit of {limit} tokens: {cut}"
@@ -115,7 +114,7 @@ def _marks(part: Split, name: str, empty: Counter[str]) -> Iterator[int]:
 
 
 def _content(part: Split, value: Any) -> bytes:
-    value = (value["bytes"] or value["path"]) if isinstance(value, dict) else value
-    if part.columns.is_image and isinstance(value, str):
-        return (part.table.folder / value.strip().replace("\\", "/")).read_bytes()
+    if part.columns.is_image:
+        source = image_source(value, part.table.folder)
+        return source if isinstance(source, bytes) else source.read_bytes()
     return value if isinstance(value, bytes) else str("" if value is None else value).strip().encode(errors="replace")

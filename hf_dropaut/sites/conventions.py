@@ -4,11 +4,11 @@ import re
 import warnings
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from itertools import pairwise
 
 from torch import nn
 
+from ..errors import first_few
 from .blocks import Branch, find_blocks, own_rates, uncovered_blocks
 from .families import entry_places
 from .modules import drop_path_rates, is_linear, lookup, unadapted, walk
@@ -56,7 +56,7 @@ def plain_sites(model: nn.Module) -> list[Site]:
 
 def warn_if_partly_covered(model: nn.Module, sites: Sequence[Site]) -> None:
     if bare := uncovered_blocks(model, [site.path for site in sites]):
-        shown = ", ".join(bare[:3]) + (f" and {len(bare) - 3} more" if len(bare) > 3 else "")
+        shown = first_few(bare, 3)
         warnings.warn(f"No place for dropout was found in {shown}. They keep whatever dropout they have.", stacklevel=4)
 
 
@@ -99,4 +99,4 @@ def _head(model: nn.Module, blocks: dict[str, list[Branch]]) -> Iterator[Site]:
         owner = path.rpartition(".")[0]
         own = own_rates(unadapted(lookup(model, owner)), owner)
         rates = tuple(rate for rate in own if rate.endswith(".p") and not re.search("pos_|embed", rate))
-        yield replace(Site(HEAD, 0, path, "input", layer.in_features), sink=path, head=True, rates=rates)
+        yield Site(HEAD, 0, path, "input", layer.in_features, sink=path, head=True, rates=rates)

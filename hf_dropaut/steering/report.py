@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from statistics import fmean
 
+from ..errors import first_few
 from ..layers import LevelDropout
 from .controller import Reading
 
@@ -68,5 +69,5 @@ def _sites(count: int) -> str:
 
 
 def _idle(idle: Sequence[LevelDropout]) -> str:
-    names = ", ".join(layer.site.name for layer in idle[:3]) + (f" and {len(idle) - 3} more" if len(idle) > 3 else "")
+    names = first_few([layer.site.name for layer in idle], 3)
     return f" Never ran, and not counted: {names}." if idle else ""

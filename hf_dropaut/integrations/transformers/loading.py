@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from ...errors import DropAutError
+from ...errors import DropAutError, first_few
 from ...layers import AutoDropout, LevelDropout
 from ...layers.config import DropAutConfig
 from ...layers.element import INFERENCE_STAMP
@@ -27,12 +27,12 @@ def finish_loading(model: Any, info: Any) -> None:
     stray = {key for key in info.unexpected_keys if _has_host(model, key)}
     if stray:
         raise DropAutError(
-            f"The checkpoint has dropout sites that this config lacks: {_listed(stray)}. "
+            f"The checkpoint has dropout sites that this config lacks: {first_few(sorted(stray), 3)}. "
             "Load it with its own config. To patch it differently, call export_plain on it first."
         )
     if (came_with_checkpoint(model.config) or ours - missing) and (lost := _required(model, missing)):
         raise DropAutError(
-            f"Tensors are missing from this patched checkpoint: {_listed(lost)}. "
+            f"Tensors are missing from this patched checkpoint: {first_few(sorted(lost), 3)}. "
             "Load it with its own config, or restore the weights file if it is damaged."
         )
     for path, layer in layers.items():
@@ -80,8 +80,3 @@ def _in_backbone(model: Any, key: str) -> bool:
     classifier = getattr(model.base_model, "pretrained_cfg", {}).get("classifier")  # timm keeps it in the backbone
     backbone = backbone_path(model)
     return not backbone or (key.startswith(f"{backbone}.") and not key.startswith(f"{backbone}.{classifier}."))
-
-
-def _listed(keys: Collection[str]) -> str:
-    shown = ", ".join(sorted(keys)[:3])
-    return shown if len(keys) <= 3 else f"{shown} and {len(keys) - 3} more"
