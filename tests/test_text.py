@@ -28,6 +28,15 @@ def test_the_vocabulary_is_reproducible_and_from_the_training_split_alone(splits
     assert "good" not in train_wordpiece(negative, 200, clean=False).get_vocab()
 
 
+def test_symbols_inside_words_do_not_change_the_vocabulary_from_run_to_run(tmp_path):
+    rows = [{"text": f"good{a}{b} film", "label": a < b} for a in "😀😡£©°´" for b in "😀😡£©°´"]
+    (path := tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    train = load_splits(DataSettings(train_file=str(path)), 0).train
+    first, *others = (train_wordpiece(train, 60, clean=False).get_vocab() for _ in range(5))
+    assert others == [first] * 4
+    assert first["##o"] < first["d"] < first["##£"] < first["##😀"] < first["good"]
+
+
 def test_the_clean_up_is_only_applied_when_asked_for(splits):
     plain = train_wordpiece(splits.train, 200, clean=False)
     cleaning = with_clean_up(plain)

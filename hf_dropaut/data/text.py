@@ -42,23 +42,30 @@ def with_clean_up(tokenizer: Any) -> PreTrainedTokenizerFast:
 
 def train_wordpiece(split: Split, vocab_size: int, *, clean: bool) -> BertTokenizer:
     """A lower-casing WordPiece tokenizer, the same for the same texts."""
-    backend = Tokenizer(models.WordPiece(unk_token="[UNK]"))
-    backend.normalizer = normalizers.Sequence([*(_clean_up() if clean else []), normalizers.BertNormalizer()])
-    backend.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
+    normalizer = normalizers.Sequence([*(_clean_up() if clean else []), normalizers.BertNormalizer()])
 
     def texts() -> Iterator[list[str]]:
         for number, rows in enumerate(split.inputs().iter(1000)):
             yield from _checked_texts(split, rows, range(1000 * number, len(split)))
 
+    def trained(first: list[str]) -> dict[str, int]:
+        trainer = trainers.WordPieceTrainer(vocab_size=vocab_size, special_tokens=first, show_progress=False)
+        backend = Tokenizer(models.WordPiece(unk_token="[UNK]"))
+        backend.normalizer, backend.pre_tokenizer = normalizer, pre_tokenizers.BertPreTokenizer()
+        backend.train_from_iterator(texts(), trainer)
+        return backend.get_vocab()
+
     # The trainer numbers its "##x" pieces in hash order, and breaks ties by number. Listing them first fixes both.
     seen = {character for batch in texts() for character in set("".join(batch))}
-    alphabet = sorted(set(backend.normalizer.normalize_str("".join(seen))) - {" "})
-    pieces = [f"##{character}" for character in alphabet if character.isalnum()]
-    trainer = trainers.WordPieceTrainer(
-        vocab_size=vocab_size, special_tokens=_SPECIAL_TOKENS + pieces, show_progress=False
-    )
-    backend.train_from_iterator(texts(), trainer)
-    return BertTokenizer(vocab=backend.get_vocab())
+    alphabet = sorted(set(normalizer.normalize_str("".join(sorted(seen)))) - {" "})
+    listed = _SPECIAL_TOKENS + [f"##{character}" for character in alphabet if character.isalnum()]
+    vocabulary = trained(listed)
+    # Only training shows which symbols, such as emoji, continue a word. The other numbers must stay, for checkpoints.
+    ordered = sorted(vocabulary, key=vocabulary.__getitem__)
+    symbols = [piece for piece in ordered[len(listed) :] if len(piece) == 3 and piece.startswith("##")]
+    if len(symbols) > 1:
+        vocabulary = trained(ordered[: vocabulary[symbols[0]]] + sorted(symbols))
+    return BertTokenizer(vocab=vocabulary)
 
 
 def _checked_texts(split: Split, rows: dict[str, list[Any]], positions: Sequence[int]) -> list[list[str]]:
