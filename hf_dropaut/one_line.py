@@ -33,7 +33,7 @@ def steer(
         loss_fn: For a model, `loss_fn(model, batch)`, which computes the loss as training does.
         total_steps: For a model, the number of optimiser steps in the run.
         kinds: Kinds of dropout, as names or as a mapping to each one's rate at full strength.
-        every: Optimiser steps between updates. By default from 4 to 16, by the length of the run.
+        every: Optimiser steps between updates. By default from 4 to 64, by the length of the run.
         schedule: The `history` of an earlier run, to repeat over this one. It needs no held-out data.
     """
     steering = Steering(kinds=kinds, every=every, schedule=schedule)

@@ -55,6 +55,11 @@ def test_runs_of_any_length_settle_where_the_losses_meet(total):
     assert max(abs(value - 0.6) for step, value in strengths.items() if step > 0.7 * total) < 0.12
 
 
+def test_long_runs_pay_for_fewer_held_out_batches():
+    lengths = (10, 400, 1000, 1600, 6400, 12_800, 25_600, 10**6)
+    assert [rule.interval(total) for total in lengths] == [4, 4, 10, 16, 16, 32, 64, 64]
+
+
 @pytest.mark.parametrize("seed", range(10))
 def test_without_overfitting_the_strength_stays_low(seed):
     def still(share, strength):
@@ -64,7 +69,7 @@ def test_without_overfitting_the_strength_stays_low(seed):
     assert max(curve(600, learning, learning, noise=0.2, seed=seed).values()) < 0.1
 
 
-@given(total=st.integers(500, 5000), seed=st.integers(0, 99), noise=st.floats(0, 3))
+@given(total=st.integers(500, 5000) | st.integers(5000, 30_000), seed=st.integers(0, 99), noise=st.floats(0, 3))
 def test_the_curve_is_readable(total, seed, noise):
     strengths = curve(total, memorising, learning, noise, seed, epochs=10)
     held = [strengths[step - step % rule.interval(total)] for step in range(total + 1)]

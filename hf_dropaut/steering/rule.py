@@ -38,8 +38,11 @@ class State:
 
 
 def interval(total_steps: int) -> int:
-    """Steps between updates. A held-out batch costs a third of a step, so this adds 8% at most and 2% in long runs."""
-    return min(max(total_steps // 100, 4), 16)
+    """Steps between updates. A held-out batch costs a third of a step: 8% at every 4, 2% at 16 and 0.5% at 64.
+
+    Short runs get 100 updates, and long ones at least 400.
+    """
+    return max(min(total_steps // 100, 16), min(total_steps // 400, 64), 4)
 
 
 def gap(first: float, train: float, held_out: float) -> float:

@@ -32,7 +32,7 @@ class DropAutCallback(TrainerCallback):
             from it at random. Steering is a kind of tuning, so this must not be the test set.
         loss_fn: `loss_fn(outputs, labels)`, used for both the training and the held-out loss. Several label columns
             come as a dict. By default, the model's own loss, or cross-entropy with the Trainer's label smoothing.
-        every: Optimiser steps between updates. By default from 4 to 16, by the length of the run.
+        every: Optimiser steps between updates. By default from 4 to 64, by the length of the run.
         gain: Selects the rule of version 0.1, whose default was 1.6.
     """
 
