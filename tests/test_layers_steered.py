@@ -181,3 +181,13 @@ def test_the_wrong_width_names_the_remedy():
         hd.UnitsDropAut(8)(torch.ones(2, 8, 5))
     with pytest.raises(hd.DropAutError, match="rate="):
         hd.DropAut(0.1)
+
+
+def test_the_rate_follows_a_direct_write_to_the_level():
+    layer = layer_of("fixed", rate=0.2)
+    assert layer.rate == pytest.approx(0.2)
+    layer.level.data.zero_()
+    assert layer.rate == 0.5
+    layer.set_rate(0.1)
+    layer.level.data.zero_()
+    assert layer.rate == 0.5

@@ -43,6 +43,7 @@ class LevelDropout(nn.Module):
         self.patience: int | None = PATIENCE if steered else None
         self.register_buffer("level", torch.tensor([logit(self.starting_rate)], dtype=torch.float32))
         self._known_rate: float | None = self.starting_rate  # so that nothing has to wait for a device
+        self._known_level: float | None = None  # that it was computed from
         self.register_load_state_dict_pre_hook(_before_loading)
 
     def clamped(self, rate: float) -> float:
@@ -50,14 +51,16 @@ class LevelDropout(nn.Module):
 
     @property
     def rate(self) -> float:
-        if self._known_rate is None or self.level.is_cpu:
-            self._known_rate = float(rate_of(self.level.float(), self.bounds))
+        """On a CPU, where looking is free, this also follows any direct write to `level`."""
+        level = self.level.item() if self.level.is_cpu else self._known_level
+        if self._known_rate is None or level != self._known_level:
+            self._known_rate, self._known_level = float(rate_of(self.level.float(), self.bounds)), level
         return self._known_rate
 
     def set_rate(self, rate: float) -> None:
         if self.level.dtype != torch.float32:  # FSDP's mixed precision casts buffers without `_apply`
             self.level = self.level.float()
-        self._known_rate = self.clamped(rate)
+        self._known_rate, self._known_level = self.clamped(rate), None
         self.level.fill_(logit(self._known_rate))
 
     def reset_parameters(self, names: Collection[str] | None = None) -> None:
