@@ -108,7 +108,7 @@ def test_a_contrastive_loss(tmp_path, rate):
     options = QUIET | {"learning_rate": rate, "per_device_eval_batch_size": 2}
     arguments = SentenceTransformerTrainingArguments(str(tmp_path / "run"), **options)
     trainer = SentenceTransformerTrainer(model, arguments, data(26, 0, pair), loss=MultipleNegativesRankingLoss(model))
-    steering = hd.steer(trainer, held_out=data(50, 1, pair))
+    steering = hd.steer(trainer, held_out=data(50, 1, pair), kinds=["element", "token"])
     trainer.train()
     assert steering.strength > 0.3 if rate else steering.strength < 0.1
     assert "token" in steering.rates

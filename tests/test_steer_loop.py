@@ -64,6 +64,33 @@ def test_without_overfitting_the_strength_stays_low(examples, rate):
     assert max(reading.strength for reading in steering.history) < 0.1
 
 
+@pytest.mark.parametrize("patched", [False, True])
+@pytest.mark.parametrize(
+    ("name", "steps", "kinds", "rate"),
+    [
+        ("bert", 499, None, None),
+        ("bert", 500, None, 0.7),
+        ("bert", 20, ["element", "token"], 0.7),
+        ("vit", 20, None, 0.7),
+    ],
+)
+def test_short_runs_drop_no_words_unless_asked(capsys, patched, name, steps, kinds, rate):
+    model = hd.patch_model(build(name)) if patched else build(name)
+    with hd.steer(model, held_out=[batch_of(name)], total_steps=steps, kinds=kinds) as steering:
+        steering.strength = 1.0
+        assert steering.rates.get("token") == pytest.approx(rate)
+    assert ("token dropout is used only if" in capsys.readouterr().out) == (rate is None)
+
+
+def test_a_short_run_undoes_the_word_dropout_of_a_long_one():
+    model = hd.patch_model(build("bert"))
+    for steps, kinds, expected in ((500, None, 0.7), (20, None, 0), (20, "token", 0.7), (20, None, 0)):
+        with hd.steer(model, held_out=[batch_of("bert")], total_steps=steps, kinds=kinds) as steering:
+            steering.strength = 1.0
+        words = [layer for layer in model.modules() if getattr(layer, "kind", None) == "token"]
+        assert [layer.rate for layer in words] == pytest.approx([expected])
+
+
 def test_a_schedule_is_stretched_over_a_longer_run():
     with hd.steer(model := mlp(), held_out=DataLoader(noise(96, 20), 32), total_steps=60) as first:
         loop(model, first, noise(64, 20), 60)

@@ -44,6 +44,11 @@ KINDS = {
 }
 
 
+def needs_long_run(kind: str, family: str) -> bool:
+    """Whether short runs leave out this default. A pretrained encoder takes time to get used to missing words."""
+    return (kind, family) == (TOKEN, TEXT)
+
+
 def drop(x: Tensor, rate: Tensor, kind: Kind, spared: int = 0) -> Tensor:
     """Zero each part of `x` with probability `rate`, a tensor of one fp32 value. The first `spared` tokens stay."""
     kept = sample_kept(kind.mask_shape(x.shape), rate)

@@ -29,10 +29,11 @@ class LevelDropout(nn.Module):
         spared: How many tokens at the start are never dropped.
         shortens: Whether dropped tokens leave the sequence. Compiled code needs fixed shapes, and zeroes them.
         is_rate_given: Whether the user chose the starting rate, so that steering starts from there.
+        needs_long_run: Whether steering leaves it at 0 in a short run.
     """
 
     level: Tensor
-    dim, spared, shortens, is_rate_given = -1, 0, False, False
+    dim, spared, shortens, is_rate_given, needs_long_run = -1, 0, False, False, False
 
     def __init__(self, kind: str, rate: float, bounds: tuple[float, float] = (0.0, 1.0), *, steered: bool) -> None:
         super().__init__()

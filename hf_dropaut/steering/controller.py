@@ -76,6 +76,10 @@ class Controller:
         self.every = every or usual
         self._all = list(layers)
         self.layers = [layer for layer in self._all if layer.steered and not (gain and layer.kind != ELEMENT)]
+        self.left_out = self._too_slow() if total_steps and total_steps < rule.SHORT_RUN else []
+        for layer in self.left_out:
+            self.layers.remove(layer)
+            layer.set_rate(0.0)  # an earlier run may have raised it
         self._first_pass = 0 if every or not self.needs_held_out or gain else steps_per_epoch
         self.history: list[Reading] = []
         self._losses: list[float] = []  # since the last update, averaged over the processes
@@ -173,6 +177,11 @@ class Controller:
         self._state = rule.State(**state["rule"]) if "rule" in state else self._state
         if not self.gain:
             self._apply()
+
+    def _too_slow(self) -> list[LevelDropout]:
+        """The layers that need a long run, unless they are all that there is to steer."""
+        slow = [layer for layer in self.layers if layer.needs_long_run]
+        return slow if len(slow) < len(self.layers) else []
 
     def _averaged(self, losses: Sequence[Tensor]) -> list[float]:
         if not losses:

@@ -6,7 +6,8 @@ from statistics import fmean
 
 from ..errors import first_few
 from ..layers import LevelDropout
-from .controller import Reading
+from .controller import Controller, Reading
+from .rule import SHORT_RUN
 
 
 def label(layer: LevelDropout) -> str:
@@ -22,9 +23,11 @@ def rates_by_kind(layers: Sequence[LevelDropout]) -> dict[str, float]:
     return {kind: fmean(layer.rate for layer in layers if layer.kind == kind) for kind in kinds}
 
 
-def opening(layers: Sequence[LevelDropout], source: str) -> str:
-    counts = ", ".join(f"{name} at {_sites(len(group))}" for name, group in by_kind(layers).items())
-    return f"hf_dropaut: steering dropout ({counts}) by {source}."
+def opening(controller: Controller, source: str) -> str:
+    counts = ", ".join(f"{name} at {_sites(len(group))}" for name, group in by_kind(controller.layers).items())
+    absent = ", ".join(by_kind(controller.left_out))
+    note = f" Under {SHORT_RUN} steps, {absent} dropout is used only if kinds= names it." if absent else ""
+    return f"hf_dropaut: steering dropout ({counts}) by {source}.{note}"
 
 
 def closing(history: Sequence[Reading], idle: Sequence[LevelDropout]) -> str:

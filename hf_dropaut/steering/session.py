@@ -15,7 +15,7 @@ from ..batches import eval_mode
 from ..errors import DropAutError, check_count
 from ..layers import LevelDropout, all_layers
 from ..layers.config import KindsChoice, checked_kinds
-from ..layers.kinds import ELEMENT
+from ..layers.kinds import ELEMENT, needs_long_run
 from ..sites.conventions import warn_if_partly_covered
 from ..sites.families import family_of
 from ..sites.finding import all_sites
@@ -145,7 +145,7 @@ class Steering:
         if self._loaded is not None:
             self.load_state_dict(self._loaded)
             self._loaded = None
-        _say(report.opening(self._controller.layers, self._source))
+        _say(report.opening(self._controller, self._source))
 
     def _running(self) -> Controller:
         if self._controller is None or not self._is_open:
@@ -173,12 +173,14 @@ class Steering:
         check_kinds(self._kinds, [layer for layer in layers if layer.kind in self._kinds])
         for layer in layers:
             self._undo.callback(setattr, layer, "top", layer.top)
+            self._undo.callback(setattr, layer, "needs_long_run", layer.needs_long_run)
             top = self._kinds.get(layer.kind, 0.0)
-            layer.top = layer.top if top is None else top
+            layer.top, layer.needs_long_run = layer.top if top is None else top, False
         return layers
 
     def _sites(self, *, warn: bool) -> list[Site]:
-        self._tops = tops_of(self._kinds, family_of(self._model))
+        self._family = family_of(self._model)
+        self._tops = tops_of(self._kinds, self._family)
         found = [site for site in all_sites(self._model) if site.default]
         sites = [site for site in found if site.kind in self._tops]
         if warn and self._kinds is not None:
@@ -195,6 +197,8 @@ class Steering:
         tops = {site.name: self._tops[site.kind] for site in sites}
         self._hosts = [id(lookup(self._model, site.path)) for site in sites]
         self._temporary = TemporarySites(self._model, sites, tops, gradients_only=self._gradients_only)
+        for layer in self._temporary.layers:
+            layer.needs_long_run = self._kinds is None and needs_long_run(layer.kind, self._family)
         return self._temporary.layers
 
     def _follow_the_model(self) -> Controller:
@@ -205,7 +209,7 @@ class Steering:
             self._temporary.close()
             self._controller = Controller(self._hook(sites), **self._options)
             self._controller.load_state_dict(state)
-            _say(report.opening(self._controller.layers, self._source))
+            _say(report.opening(self._controller, self._source))
         return self._running()
 
     def _held_out_loss(self, controller: Controller) -> float | Tensor:
