@@ -20,7 +20,7 @@ from torch.nn.functional import linear
 from .noise import LOWEST, STEPS, random_bits, threshold
 from .reference import TINY, pulled, rate_of, widen
 
-BLOCK_PER_THREAD = 1 << 16  # elements; the temporaries of a block stay in the CPU's cache
+BLOCK_PER_THREAD = 1 << 17  # elements; the temporaries of a block stay in the CPU's cache
 _LOG2_E = math.log2(math.e)
 
 Bounds = tuple[float, float]
@@ -102,15 +102,15 @@ def _doubled_scores(features: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
         return torch.addmm(bias, features, weight.T, beta=2, alpha=2)
 
 
-def _unit_gain(x: Tensor, squashed: Tensor, level_odds: Tensor, bounds: Bounds) -> tuple[Tensor, Tensor, Tensor]:
-    """Each unit's 1 / keep, its unnormalised part of the token's noise, and the sum of those parts."""
-    odds = torch.rsub(squashed, -_LOG2_E, alpha=-2 * _LOG2_E).exp2_()  # exp(tanh(score))
-    share = x * x
-    energy = share.sum(-1, keepdim=True).add_(TINY)
-    moved = share.mul_(odds).sum(-1, keepdim=True).add_(TINY)
+def _odds(squashed: Tensor) -> Tensor:
+    """exp(tanh(score)), from the sigmoid of twice the score."""
+    return torch.rsub(squashed, -_LOG2_E, alpha=-2 * _LOG2_E).exp2_()
+
+
+def _gain(odds: Tensor, ratio: Tensor, bounds: Bounds) -> Tensor:
+    """Each unit's 1 / keep, in place of `odds`. A token's `ratio` makes them odds of dropping."""
     low, high = bounds
-    odds.mul_(energy.div_(moved).mul_(level_odds)).clamp_(low / (1 - low), high / (1 - high))
-    return odds.add_(1), share, moved
+    return odds.mul_(ratio).clamp_(low / (1 - low), high / (1 - high)).add_(1)
 
 
 class UnitRateDropout(torch.autograd.Function):
@@ -122,33 +122,42 @@ class UnitRateDropout(torch.autograd.Function):
     ) -> Tensor:
         scores, level_odds = _doubled_scores(features, weight, bias), level.exp()
         bits = random_bits(x.shape, x.device)
-        kept, y = torch.empty_like(x, dtype=torch.bool), torch.empty_like(x)
+        kept, y, sums = torch.empty_like(x, dtype=torch.bool), torch.empty_like(x), []
         for x_part, scores_part, bits_part, kept_part, y_part in _blocks(x, scores, bits, kept, y):
-            x_part = widen(x_part)
-            gain = _unit_gain(x_part, widen(scores_part).sigmoid(), level_odds, bounds)[0]
-            # A unit is kept when a uniform number lies under its keep rate: uniform * gain <= 1.
-            factor = torch.rsub(bits_part.to(gain.dtype), -LOWEST - 0.5).mul_(gain).le_(STEPS)
+            x_part, odds = widen(x_part), _odds(widen(scores_part).sigmoid())
+            share = x_part * x_part
+            energy = share.sum(-1, keepdim=True).add_(TINY)
+            moved = share.mul_(odds).sum(-1, keepdim=True).add_(TINY)
+            sums.append((ratio := energy.div_(moved).mul_(level_odds), moved))
+            gain = _gain(odds, ratio, bounds)
+            # `bits >= threshold(1 - 1 / gain)`, rearranged
+            factor = share.copy_(bits_part).addcdiv_(gain.new_ones(()), gain, value=STEPS).ge_(STEPS + LOWEST - 0.5)
             kept_part.copy_(factor)
-            y_part.copy_(factor.mul_(gain).mul_(x_part))
+            torch.mul(factor.mul_(gain), x_part, out=y_part)
+        ratio, moved = map(torch.cat, zip(*sums, strict=True))  # each (tokens, 1)
         # Through a bottleneck the scores are cheap to recompute. A square layer would add 6% to a training step.
         stored = scores if features.shape == x.shape else None
-        ctx.save_for_backward(x, features, weight, bias, level_odds, kept.view(torch.uint8), stored)
+        ctx.save_for_backward(x, features, weight, bias, ratio, moved, kept.view(torch.uint8), stored)
         ctx.bounds = bounds
         return y
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, features, weight, bias, level_odds, kept, stored = ctx.saved_tensors
+        x, features, weight, bias, ratios, moved, kept, stored = ctx.saved_tensors
         scores = _doubled_scores(features, weight, bias) if stored is None else stored
         grad_x, halves = torch.empty_like(x), scores if stored is None else torch.empty_like(scores)
-        for x_part, scores_part, kept_part, grad_y, out, half in _blocks(x, scores, kept, grad, grad_x, halves):
+        blocks = _blocks(x, scores, ratios, moved, kept, grad, grad_x, halves)
+        for x_part, scores_part, ratio, moved_part, kept_part, grad_y, out, half in blocks:
             x_part, grad_y, squashed = widen(x_part), widen(grad_y), widen(scores_part).sigmoid()
-            gain, share, moved = _unit_gain(x_part, squashed, level_odds, ctx.bounds)
-            out.copy_(grad_part := gain.mul_(kept_part.to(gain.dtype)).mul_(grad_y))
-            twice = grad_part.sub_(grad_y).mul_(x_part)  # twice the gradient of the logits, and next of the offsets
-            twice.addcmul_(share, twice.sum(-1, keepdim=True).div_(moved), value=-1)
-            half.copy_(twice.mul_(squashed.addcmul_(squashed, squashed, value=-1)))  # which is tanh' / 4
+            odds = _odds(squashed)
+            share = torch.mul(x_part, odds).mul_(x_part)  # each unit's part of `moved`
+            factor = _gain(odds, ratio, ctx.bounds).mul_(kept_part.to(odds.dtype))
+            out.copy_(grad_part := torch.mul(factor, grad_y, out=out if out.dtype == factor.dtype else factor))
+            # Twice the gradient of the logits, and next of the offsets.
+            twice = torch.sub(grad_part, grad_y, out=factor).mul_(x_part)
+            twice.addcmul_(share, twice.sum(-1, keepdim=True).div_(moved_part), value=-1)
+            torch.ops.aten.sigmoid_backward(twice, squashed, grad_input=half)  # the sigmoid's slope is tanh' / 4
         with _as_given(x):
             grad_features = (halves @ weight).mul_(2) if ctx.needs_input_grad[1] else None
             return grad_x, grad_features, (halves.T @ features).mul_(2), halves.sum(0).mul_(2), None, None
