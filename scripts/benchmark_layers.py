@@ -3,6 +3,7 @@
 A floor is the time of an AD network's matrix products alone. Its input is detached, so it needs no gradient.
 """
 
+import random
 import warnings
 from collections.abc import Callable
 from functools import partial
@@ -40,7 +41,8 @@ def main() -> None:
         jobs += [partial(products, network.to(DEVICE, dtype), x) for network in networks]
         for job in jobs:
             job()
-        print_row(label, *ratios({str(index): partial(seconds, job) for index, job in enumerate(jobs)}, ROUNDS))
+        rounds = ({job: seconds(job) for job in random.sample(jobs, len(jobs))} for _ in range(ROUNDS))
+        print_row(label, *ratios([[times[job] for job in jobs] for times in rounds]))
 
 
 if __name__ == "__main__":

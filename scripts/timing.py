@@ -1,13 +1,17 @@
 """Timing side by side, for the benchmark scripts. Run them on an otherwise idle machine."""
 
+import random
 import statistics
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
+from greenlet import getcurrent, greenlet
 
 DEVICE = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+Pause = Callable[[], Any]
 
 
 def seconds(job: Callable[[], Any]) -> float:
@@ -19,18 +23,25 @@ def seconds(job: Callable[[], Any]) -> float:
     return time.perf_counter() - start
 
 
-def ratios(jobs: Mapping[str, Callable[[], float]], rounds: int) -> list[str]:
-    """The first job's median time, then each other's ratio to it in the same round: median, lowest and highest.
+def taking_turns(jobs: Sequence[Callable[[Pause], Any]]) -> list[float]:
+    """Each job's whole time. One runs at a time, up to its next pause, so a machine's slow spells fall on all alike.
 
-    A job returns its own time. The order rotates from round to round.
+    Threads would not do: each gets its own OpenMP pool, and the surplus of workers slows every small operation.
     """
-    names, times = list(jobs), {name: list[float]() for name in jobs}
-    for turn in range(rounds):
-        for name in names[turn % len(names) :] + names[: turn % len(names)]:
-            times[name].append(jobs[name]())
-    cells = [f"{1000 * statistics.median(times[names[0]]):,.0f} ms"]
-    for name in names[1:]:
-        found = [ours / stock for ours, stock in zip(times[name], times[names[0]], strict=True)]
+    spent = {greenlet(job): 0.0 for job in jobs}
+    pause = getcurrent().switch
+    while waiting := [job for job in spent if not job.dead]:
+        for job in random.sample(waiting, len(waiting)):
+            spent[job] += seconds(partial(job.switch, pause))
+    return list(spent.values())
+
+
+def ratios(rounds: Sequence[Sequence[float]]) -> list[str]:
+    """The first job's median time, then each other's ratio to it in the same round: median, lowest and highest."""
+    stock, *others = zip(*rounds, strict=True)
+    cells = [f"{1000 * statistics.median(stock):,.0f} ms"]
+    for times in others:
+        found = [ours / theirs for ours, theirs in zip(times, stock, strict=True)]
         cells.append(f"{statistics.median(found):.2f} ({min(found):.2f} to {max(found):.2f})")
     return cells
 
