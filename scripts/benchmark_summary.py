@@ -16,7 +16,7 @@ from timing import print_row
 ROOT = Path(__file__).parent.parent
 FROM_SCRATCH = ("mlp-noisy", "mlp-narrow", "bert", "vit", "vit-long", "cnn")
 CLASSIFIERS, LANGUAGE_MODELS = (*FROM_SCRATCH, "minilm"), ("lm", "distilgpt2")
-FIXED, SEEDS = "fixed-0.1", range(11, 16)
+FIXED, SEEDS, EPOCHS = "fixed-0.1", range(11, 16), ("best", "last")
 
 
 def rows_of(name: str, methods: Sequence[str]) -> dict[str, Row]:
@@ -56,20 +56,36 @@ def header(*cells: str) -> None:
     print_row("---", *["---:"] * (len(cells) - 1))
 
 
+def print_search(search: str) -> None:
+    """Steering against a search over its own kinds, on the tasks where that has been run."""
+    header("Task", "Seeds", f"`{search}`", "Steered", "Difference", "At the last epoch", "Share of its CPU time")
+    results = {name: rows for name in (*CLASSIFIERS, *LANGUAGE_MODELS) if (rows := rows_of(name, (search, DEFAULT)))}
+    classifiers = [name for name in results if name in CLASSIFIERS]
+    for name, rows in results.items():
+        unit = "%" * (name in LANGUAGE_MODELS)
+        figures = (shown(name, rows[method], "best") for method in (search, DEFAULT))
+        changes = (points(Difference.of(gains(name, rows, search, epoch))) + unit for epoch in EPOCHS)
+        share = f"{rows[DEFAULT].cpu_seconds / rows[search].cpu_seconds:.2f}"
+        print_row(f"`{name}`", str(len(rows[search].scores)), *figures, *changes, share)
+        if name in classifiers[-1:]:
+            count = min(len(results[task][search].scores) for task in classifiers)
+            means = (f"**{points(mean_gain(results, classifiers, search, epoch))}**" for epoch in EPOCHS)
+            print_row("**Mean, classifiers**", str(count), "", "", *means, "")
+
+
 def main() -> None:
     results = {name: rows_of(name, (GRID, FIXED, DEFAULT)) for name in (*CLASSIFIERS, *LANGUAGE_MODELS)}
-    for epoch in ("best", "last"):
-        header(f"At the {epoch} epoch", "Seeds", "Fixed 0.1", "Grid", "Steered", "Against 0.1", "Against the grid")
+    for epoch in EPOCHS:
+        header(f"At the {epoch} epoch", "Fixed 0.1", "Grid", "Steered", "Against 0.1", "Against the grid")
         for name, rows in results.items():
             unit = "%" * (name in LANGUAGE_MODELS)
             figures = (shown(name, rows[method], epoch) for method in (FIXED, GRID, DEFAULT))
             changes = (points(Difference.of(gains(name, rows, rival, epoch))) + unit for rival in (FIXED, GRID))
-            print_row(f"`{name}`", str(len(rows[GRID].scores)), *figures, *changes)
+            print_row(f"`{name}`", *figures, *changes)
             for label, group in (("Mean, from scratch", FROM_SCRATCH), ("Mean, all classifiers", CLASSIFIERS)):
                 if name == group[-1]:
-                    count = min(len(results[task][GRID].scores) for task in group)
                     means = (f"**{points(mean_gain(results, group, rival, epoch))}**" for rival in (FIXED, GRID))
-                    print_row(f"**{label}**", str(count), "", "", "", *means)
+                    print_row(f"**{label}**", "", "", "", *means)
 
     header("Task", "Log-loss: fixed 0.1", "Grid", "Steered", "CPU seconds: grid", "Steered", "Share")
     for name, rows in results.items():
@@ -77,14 +93,8 @@ def main() -> None:
         losses = (f"{rows[method].log_loss:.3f}" for method in (FIXED, GRID, DEFAULT))
         print_row(f"`{name}`", *losses, f"{grid:.0f}", f"{ours:.0f}", f"{ours / grid:.2f}")
 
-    header("Task", "Search", "Seeds", "Search's result", "Steered", "Difference", "Share of its CPU time")
-    for name in results:
-        for search in (STRENGTHS, OPTUNA):
-            if rows := rows_of(name, (search, DEFAULT)):
-                change = points(Difference.of(gains(name, rows, search, "best"))) + "%" * (name in LANGUAGE_MODELS)
-                share = f"{rows[DEFAULT].cpu_seconds / rows[search].cpu_seconds:.2f}"
-                figures = (shown(name, rows[method], "best") for method in (search, DEFAULT))
-                print_row(f"`{name}`", search, str(len(rows[search].scores)), *figures, change, share)
+    for search in (STRENGTHS, OPTUNA):
+        print_search(search)
 
     with figure_axes(ROOT / "docs" / "benchmark.png", "One steered run against the best of five fixed rates") as axes:
         draw(axes, results)
