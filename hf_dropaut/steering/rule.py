@@ -38,10 +38,7 @@ class State:
 
 
 def interval(total_steps: int) -> int:
-    """Steps between updates. A held-out batch costs a third of a step: 8% at every 4, 2% at 16 and 0.5% at 64.
-
-    Short runs get 100 updates, and long ones at least 400.
-    """
+    """Steps between updates. A held-out batch costs a third of a step: 8% at every 4, 2% at 16 and 0.5% at 64."""
     return max(min(total_steps // 100, 16), min(total_steps // 400, 64), 4)
 
 
