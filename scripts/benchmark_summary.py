@@ -60,17 +60,12 @@ def print_search(search: str) -> None:
     """Steering against a search over its own kinds, on the tasks where that has been run."""
     header("Task", "Seeds", f"`{search}`", "Steered", "Difference", "At the last epoch", "Share of its CPU time")
     results = {name: rows for name in (*CLASSIFIERS, *LANGUAGE_MODELS) if (rows := rows_of(name, (search, DEFAULT)))}
-    classifiers = [name for name in results if name in CLASSIFIERS]
     for name, rows in results.items():
         unit = "%" * (name in LANGUAGE_MODELS)
         figures = (shown(name, rows[method], "best") for method in (search, DEFAULT))
         changes = (points(Difference.of(gains(name, rows, search, epoch))) + unit for epoch in EPOCHS)
         share = f"{rows[DEFAULT].cpu_seconds / rows[search].cpu_seconds:.2f}"
         print_row(f"`{name}`", str(len(rows[search].scores)), *figures, *changes, share)
-        if name in classifiers[-1:]:
-            count = min(len(results[task][search].scores) for task in classifiers)
-            means = (f"**{points(mean_gain(results, classifiers, search, epoch))}**" for epoch in EPOCHS)
-            print_row("**Mean, classifiers**", str(count), "", "", *means, "")
 
 
 def main() -> None:
