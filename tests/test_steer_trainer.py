@@ -104,12 +104,13 @@ def test_what_the_user_sees_in_a_run_shorter_than_logging_steps(tmp_path, capsys
 
     tracked, trainer = {}, trainer_of(tmp_path, logging_steps=500)
     trainer.callback_handler.callbacks.insert(1, Tracker())  # where Trainer puts its integrations
-    steering = steered(trainer)
+    steering = steered(trainer, kinds=["element", "token"])
     first, last = (line for line in capsys.readouterr().out.splitlines() if line.startswith("hf_dropaut"))
     assert "48 held-out examples from eval_dataset" in first
     assert "in 40 steps the strength rose" in last
     assert tracked["strength"] == steering.strength
     assert tracked["drop_rate_element"] == pytest.approx(0.3 * steering.strength)
+    assert tracked["drop_rate_token"] == pytest.approx(0.7 * steering.strength)
     assert (tracked["steering_train_loss"], tracked["held_out_loss"]) == (
         steering.history[-1].loss,
         steering.history[-1].held_out_loss,

@@ -1,6 +1,6 @@
 """The kinds of dropout. A kind is a mask shape at a place, and a new one is an entry in `KINDS`."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -21,19 +21,27 @@ class Kind:
     mask_shape: From the shape of the input, with the features last. Values that share an entry are dropped together.
     rescaled: Whether what is kept is divided by the keep rate, which preserves the mean.
     tops: The rate at full strength, for each family that has this kind by default.
+    long_runs_only: The families in which a short run leaves that default out.
     """
 
     place: str
     mask_shape: Callable[[Sequence[int]], Sequence[int]]
     rescaled: bool = True
     tops: Mapping[str, float] = field(default_factory=dict)
+    long_runs_only: Collection[str] = ()
 
 
 KINDS = {
     # Srivastava et al. 2014
     ELEMENT: Kind("hidden", tuple, tops={TEXT: 0.3, LANGUAGE: 0.35, PATCHES: 0.05, CONVOLUTIONAL: 0.1, DENSE: 0.5}),
     # Word dropout, Iyyer et al. 2015. Rescaling would outweigh the position, which is added afterwards.
-    TOKEN: Kind("embedding", lambda shape: (*shape[:-1], 1), False, {TEXT: 0.7, LANGUAGE: 0.05, PATCHES: 0.7}),
+    TOKEN: Kind(
+        "embedding",
+        lambda shape: (*shape[:-1], 1),
+        rescaled=False,
+        tops={TEXT: 0.7, LANGUAGE: 0.05, PATCHES: 0.7},
+        long_runs_only={TEXT},  # a pretrained encoder takes time to get used to missing words
+    ),
     # Stochastic depth, Huang et al. 2016
     PATH: Kind(
         "branch",
@@ -42,11 +50,6 @@ KINDS = {
     ),
     INPUT: Kind("input", tuple, tops={DENSE: 0.6}),
 }
-
-
-def needs_long_run(kind: str, family: str) -> bool:
-    """Whether short runs leave out this default. A pretrained encoder takes time to get used to missing words."""
-    return (kind, family) == (TOKEN, TEXT)
 
 
 def drop(x: Tensor, rate: Tensor, kind: Kind, spared: int = 0) -> Tensor:

@@ -17,12 +17,12 @@ from torch.utils.module_tracker import ModuleTracker
 from ..errors import DropAutError
 from ..layers import AutoDropout, LevelDropout, build_layer
 from ..layers.config import DropAutConfig, checked_kinds
-from ..layers.kinds import ELEMENT, KINDS, needs_long_run
+from ..layers.kinds import ELEMENT, KINDS
 from ..layers.noise import MAX_RATE
 from .families import family_of
 from .hooks import keep_grid_if_asked, on_input, on_output
 from .modules import lookup, unadapted
-from .site import SCALE_ONLY, STOCK, Site, join, tops_of
+from .site import SCALE_ONLY, STOCK, Site, join, long_run_kinds, tops_of
 
 SLOT = "dropaut"
 _STOCK_RATES, _HOOKS = "stock_rates", "dropaut_hooks"
@@ -105,7 +105,7 @@ def _make_layer(model: nn.Module, site: Site, settings: DropAutConfig | None, fa
         layer.top, layer.is_rate_given = max(top, settings.rate or 0.0), settings.rate is not None
     else:
         layer = plain_layer(site, own if settings.is_steered else top, top, steered=settings.is_steered)
-        layer.needs_long_run = settings.kinds is None and needs_long_run(site.kind, family)
+        layer.needs_long_run = site.kind in long_run_kinds(settings.kinds, family)
     layer.site = site
     if site.idle:  # DDP would wait for its gradients
         layer.requires_grad_(False)

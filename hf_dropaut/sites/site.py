@@ -121,6 +121,11 @@ def tops_of(kinds: KindsChoice | None, family: str) -> dict[str, float]:
     return {name: KINDS[name].tops.get(family, UNLISTED_TOP) if top is None else top for name, top in chosen.items()}
 
 
+def long_run_kinds(kinds: KindsChoice | None, family: str) -> set[str]:
+    """The kinds that a short run leaves out. Those that the user chose always stay."""
+    return {name for name, kind in KINDS.items() if kinds is None and family in kind.long_runs_only}
+
+
 def chosen_sites(sites: Sequence[Site], settings: DropAutConfig, family: str) -> list[Site]:
     kinds = tops_of(settings.kinds or (None if settings.is_steered else ELEMENT), family)
     return [site for site in matching(sites, settings.sites) if site.kind in kinds]

@@ -15,12 +15,12 @@ from ..batches import eval_mode
 from ..errors import DropAutError, check_count
 from ..layers import LevelDropout, all_layers
 from ..layers.config import KindsChoice, checked_kinds
-from ..layers.kinds import ELEMENT, needs_long_run
+from ..layers.kinds import ELEMENT
 from ..sites.conventions import warn_if_partly_covered
 from ..sites.families import family_of
 from ..sites.finding import all_sites
 from ..sites.modules import lookup
-from ..sites.site import SCALE_ONLY, Site, check_kinds, tops_of
+from ..sites.site import SCALE_ONLY, Site, check_kinds, long_run_kinds, tops_of
 from ..sites.temporary import TemporarySites
 from . import report
 from .controller import Controller, Reading
@@ -179,8 +179,8 @@ class Steering:
         return layers
 
     def _sites(self, *, warn: bool) -> list[Site]:
-        self._family = family_of(self._model)
-        self._tops = tops_of(self._kinds, self._family)
+        family = family_of(self._model)
+        self._tops, self._long_run_kinds = tops_of(self._kinds, family), long_run_kinds(self._kinds, family)
         found = [site for site in all_sites(self._model) if site.default]
         sites = [site for site in found if site.kind in self._tops]
         if warn and self._kinds is not None:
@@ -198,7 +198,7 @@ class Steering:
         self._hosts = [id(lookup(self._model, site.path)) for site in sites]
         self._temporary = TemporarySites(self._model, sites, tops, gradients_only=self._gradients_only)
         for layer in self._temporary.layers:
-            layer.needs_long_run = self._kinds is None and needs_long_run(layer.kind, self._family)
+            layer.needs_long_run = layer.kind in self._long_run_kinds
         return self._temporary.layers
 
     def _follow_the_model(self) -> Controller:
