@@ -153,7 +153,10 @@ class UnitRateDropout(torch.autograd.Function):
             odds = _odds(squashed)
             share = torch.mul(x_part, odds).mul_(x_part)  # each unit's part of `moved`
             factor = _gain(odds, ratio, ctx.bounds).mul_(kept_part.to(odds.dtype))
-            out.copy_(grad_part := torch.mul(factor, grad_y, out=out if out.dtype == factor.dtype else factor))
+            if out.dtype == factor.dtype:
+                grad_part = torch.mul(factor, grad_y, out=out)
+            else:  # the rest needs it unrounded
+                out.copy_(grad_part := factor.mul_(grad_y))
             # Twice the gradient of the logits, and next of the offsets.
             twice = torch.sub(grad_part, grad_y, out=factor).mul_(x_part)
             twice.addcmul_(share, twice.sum(-1, keepdim=True).div_(moved_part), value=-1)
