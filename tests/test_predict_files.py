@@ -70,6 +70,14 @@ def test_a_folder_of_images_with_uncertainty_and_a_bad_one(tmp_path, image_run, 
     assert sorted(path.name for path in tmp_path.iterdir()) == ["out.csv", "photos"]
 
 
+@pytest.mark.parametrize("cell", ["", None, {"bytes": None, "path": None}])
+def test_a_row_without_its_image_is_named(tmp_path, image_run, capsys, cell):
+    Image.new("L", (9, 9), 99).save(tmp_path / "a.png")
+    (tmp_path / "in.jsonl").write_text("\n".join(json.dumps({"image": image}) for image in ("a.png", cell)))
+    command = ("predict", image_run, tmp_path / "in.jsonl", "--output_file", tmp_path / "out.csv")
+    assert "row 2: the image is missing" in error_of(capsys, *command)
+
+
 def test_neither_the_input_nor_a_users_file_is_replaced(tmp_path, text_run, capsys):
     source, other = write_reviews(tmp_path / "in.csv"), write_reviews(tmp_path / "other.csv")
     command = ("predict", text_run, source, "--overwrite_output_file", "--output_file")

@@ -111,7 +111,7 @@ def predict_file(
         raise DropAutError(f"{source.path} is a folder of images, and {name} reads texts. Give it a file of texts.")
     names = source.input_columns(reading, trained_on, is_image=is_image)
     for rows in in_batches(tqdm(source.rows(), "Predicting", source.count, unit="row"), batch_size):
-        columns = [[source.image(row.get(name)) if is_image else row.get(name) for row in rows] for name in names]
+        columns = [[source.image(row, name) if is_image else row.get(name) for row in rows] for name in names]
         try:
             predictions = list(task.predict(model, processor, columns, samples, mean))
         except DropAutError as error:

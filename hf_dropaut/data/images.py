@@ -49,6 +49,8 @@ def open_image(source: str | Path | bytes) -> Image.Image:
 def image_source(cell: Any, folder: Path) -> Path | bytes:
     """What a cell stands for: the bytes that it embeds, or a file that it names relative to `folder`."""
     cell = (cell["bytes"] or cell["path"]) if isinstance(cell, dict) else cell
+    if not cell:
+        raise DropAutError("the image is missing. Fill it in, or delete the row.")
     return cell if isinstance(cell, bytes) else _path_in(folder, cell)
 
 
@@ -61,14 +63,9 @@ def decode_images(split: Split) -> Dataset:
     rows, folder = split.inputs(), split.table.folder.absolute()
     (column,) = split.columns.inputs
 
-    def source_of(value: Any) -> Path | bytes:
-        if not ((value["bytes"] or value["path"]) if isinstance(value, dict) else value):
-            raise DropAutError("the image is missing. Fill it in, or delete the row.")
-        return image_source(value, folder)
-
     def decode(value: Any, position: int) -> dict[str, Any]:
         try:
-            image = open_image(source := source_of(value))
+            image = open_image(source := image_source(value, folder))
         except DropAutError as error:
             raise DropAutError(f"{split.where(position)}: {error}") from None
         if image.width * image.height <= _STORED_PIXELS:

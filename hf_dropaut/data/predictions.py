@@ -80,8 +80,11 @@ class Source:
             )
         return columns.inputs
 
-    def image(self, cell: Any) -> Path | bytes:
-        return image_source(cell, self.path if self.path.is_dir() else self.path.parent)
+    def image(self, row: Mapping[str, Any], column: str) -> Path | bytes:
+        try:
+            return image_source(row.get(column), self.path if self.path.is_dir() else self.path.parent)
+        except DropAutError as error:
+            raise DropAutError(f"{self.path}, row {row[ROW]}: {error}") from None
 
 
 def _rows(path: Path, encoding: str) -> Rows:
