@@ -17,15 +17,17 @@ ROOT = Path(__file__).parent.parent
 FROM_SCRATCH = ("mlp-noisy", "mlp-narrow", "bert", "vit", "vit-long", "cnn")
 CLASSIFIERS, LANGUAGE_MODELS = (*FROM_SCRATCH, "minilm"), ("lm", "distilgpt2")
 FIXED, SEEDS, EPOCHS = "fixed-0.1", range(11, 16), ("best", "last")
+COLUMNS = ("Fixed 0.1", "Grid", "Steered", "Against 0.1", "Against the grid")
+UNSEEN_SEEDS = range(16, 21)  # of minilm, which had no part in the rule for short runs
 
 
-def rows_of(name: str, methods: Sequence[str]) -> dict[str, Row]:
+def rows_of(name: str, methods: Sequence[str], among: Sequence[int] = SEEDS) -> dict[str, Row]:
     """Over the seeds on which all of these methods have been run."""
     runs, task = (
         read_runs(ROOT / "benchmarks" / name),
         task_named("causal-lm" if name in LANGUAGE_MODELS else "classification"),
     )
-    seeds = [seed for seed in SEEDS if all((member, seed) in runs for member in runs_for(methods))]
+    seeds = [seed for seed in among if all((member, seed) in runs for member in runs_for(methods))]
     return {row.method: row for row in summarise(runs, methods, seeds, methods[0], task)} if seeds else {}
 
 
@@ -56,27 +58,30 @@ def header(*cells: str) -> None:
     print_row("---", *["---:"] * (len(cells) - 1))
 
 
+def print_against_fixed_rates(label: str, name: str, rows: dict[str, Row], epoch: str) -> None:
+    unit = "%" * (name in LANGUAGE_MODELS)
+    figures = (shown(name, rows[method], epoch) for method in (FIXED, GRID, DEFAULT))
+    changes = (points(Difference.of(gains(name, rows, rival, epoch))) + unit for rival in (FIXED, GRID))
+    print_row(label, *figures, *changes)
+
+
 def print_search(search: str) -> None:
     """Steering against a search over its own kinds, on the tasks where that has been run."""
-    header("Task", "Seeds", f"`{search}`", "Steered", "Difference", "At the last epoch", "Share of its CPU time")
+    header("Task", "Seeds", f"`{search}`", "Steered", "Difference", "At the last epoch")
     results = {name: rows for name in (*CLASSIFIERS, *LANGUAGE_MODELS) if (rows := rows_of(name, (search, DEFAULT)))}
     for name, rows in results.items():
         unit = "%" * (name in LANGUAGE_MODELS)
         figures = (shown(name, rows[method], "best") for method in (search, DEFAULT))
         changes = (points(Difference.of(gains(name, rows, search, epoch))) + unit for epoch in EPOCHS)
-        share = f"{rows[DEFAULT].cpu_seconds / rows[search].cpu_seconds:.2f}"
-        print_row(f"`{name}`", str(len(rows[search].scores)), *figures, *changes, share)
+        print_row(f"`{name}`", str(len(rows[search].scores)), *figures, *changes)
 
 
 def main() -> None:
     results = {name: rows_of(name, (GRID, FIXED, DEFAULT)) for name in (*CLASSIFIERS, *LANGUAGE_MODELS)}
     for epoch in EPOCHS:
-        header(f"At the {epoch} epoch", "Fixed 0.1", "Grid", "Steered", "Against 0.1", "Against the grid")
+        header(f"At the {epoch} epoch", *COLUMNS)
         for name, rows in results.items():
-            unit = "%" * (name in LANGUAGE_MODELS)
-            figures = (shown(name, rows[method], epoch) for method in (FIXED, GRID, DEFAULT))
-            changes = (points(Difference.of(gains(name, rows, rival, epoch))) + unit for rival in (FIXED, GRID))
-            print_row(f"`{name}`", *figures, *changes)
+            print_against_fixed_rates(f"`{name}`", name, rows, epoch)
             for label, group in (("Mean, from scratch", FROM_SCRATCH), ("Mean, all classifiers", CLASSIFIERS)):
                 if name == group[-1]:
                     means = (f"**{points(mean_gain(results, group, rival, epoch))}**" for rival in (FIXED, GRID))
@@ -90,6 +95,11 @@ def main() -> None:
 
     for search in (STRENGTHS, OPTUNA):
         print_search(search)
+
+    header("`minilm`, seeds 16 to 20", *COLUMNS)
+    unseen = rows_of("minilm", (GRID, FIXED, DEFAULT), UNSEEN_SEEDS)
+    for epoch in EPOCHS:
+        print_against_fixed_rates(f"At the {epoch} epoch", "minilm", unseen, epoch)
 
     with figure_axes(ROOT / "docs" / "benchmark.png", "One steered run against the best of five fixed rates") as axes:
         draw(axes, results)
