@@ -12,7 +12,7 @@ test: $(VENV)/.installed-dev
 
 test-gpu: $(VENV)/.installed-dev
 	$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("make test-gpu needs a CUDA device.")'
-	$(BIN)/python -m pytest tests/test_devices.py tests/test_steer_trainer.py
+	$(BIN)/python -m pytest tests/test_devices.py tests/trainers/test_steer_trainer.py
 	$(BIN)/python scripts/benchmark_layers.py
 	$(BIN)/python scripts/benchmark_speed.py --batch_size 32 --tokens 128 --bf16
 

@@ -3,4 +3,4 @@
 import runpy
 from pathlib import Path
 
-main = runpy.run_path(str(Path(__file__).with_name("hf_dropaut") / "cli.py"))["main"]
+main = runpy.run_path(str(Path(__file__).with_name("hf_dropaut") / "cli" / "__init__.py"))["main"]

@@ -6,15 +6,15 @@ Importing this package also lets the Auto classes and `pipeline()` load patched 
 from typing import TYPE_CHECKING, Any
 
 from .errors import DropAutError
-from .inference import export_plain, fit_scale_vectors, mc_predict
+from .inference import drop_rates, export_plain, fit_scale_vectors, mc_predict
 from .layers import BottleneckDropAut, DropAut, UnitsDropAut
 from .layers.config import DropAutConfig
-from .one_line import steer
-from .patch import patch_config, patch_model
-from .steering import RateSteering, Reading, Steering, drop_rates
+from .patching.patch import patch_config, patch_model
+from .steering import RateSteering, Reading, Steering
+from .trainers.one_line import steer
 
 if TYPE_CHECKING:
-    from .integrations.trainer.callback import DropAutCallback
+    from .trainers.callback import DropAutCallback
 
 __version__ = "0.1.0"
 
@@ -41,6 +41,6 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     if name != "DropAutCallback":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from .integrations.trainer.callback import DropAutCallback  # Trainer's modules load PEFT and more
+    from .trainers.callback import DropAutCallback  # Trainer's modules load PEFT and more
 
     return DropAutCallback

@@ -18,13 +18,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hf_dropaut.comparison.report import points
-from hf_dropaut.comparison.summary import Difference
+from hf_dropaut.cli.comparison.report import points
+from hf_dropaut.cli.comparison.summary import Difference
+from hf_dropaut.cli.training.arguments import parse_settings
+from hf_dropaut.cli.training.fit import fit, start_accelerator
+from hf_dropaut.cli.training.loop import TrainingLoop
+from hf_dropaut.cli.training.setup import set_up
 from hf_dropaut.layers import LevelDropout, all_layers
-from hf_dropaut.training.arguments import parse_settings
-from hf_dropaut.training.fit import fit, start_accelerator
-from hf_dropaut.training.loop import TrainingLoop
-from hf_dropaut.training.setup import set_up
 
 WAYS = ("level", "difference", "held-out", "rare")
 

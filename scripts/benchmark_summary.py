@@ -5,12 +5,12 @@ from pathlib import Path
 from statistics import fmean, stdev
 from typing import Any
 
-from hf_dropaut.comparison.methods import DEFAULT, GRID, OPTUNA, STRENGTHS, runs_for
-from hf_dropaut.comparison.report import points
-from hf_dropaut.comparison.summary import Difference, Row, summarise
-from hf_dropaut.comparison.table import read_runs
-from hf_dropaut.reporting.plots import figure_axes
-from hf_dropaut.tasks import task_named
+from hf_dropaut.cli.comparison.methods import DEFAULT, GRID, OPTUNA, STRENGTHS, runs_for
+from hf_dropaut.cli.comparison.report import points
+from hf_dropaut.cli.comparison.summary import Difference, Row, summarise
+from hf_dropaut.cli.comparison.table import read_runs
+from hf_dropaut.cli.reporting.plots import figure_axes
+from hf_dropaut.cli.tasks import task_named
 from timing import print_row
 
 ROOT = Path(__file__).parent.parent

@@ -6,8 +6,8 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from hf_dropaut.training.arguments import parse_settings
-from hf_dropaut.training.run import train
+from hf_dropaut.cli.training.arguments import parse_settings
+from hf_dropaut.cli.training.run import train
 
 RUNS = {
     "dropout 0.1": (Path("runs/demo-fixed"), "tab:grey", ["--variant", "fixed"]),

@@ -9,7 +9,7 @@ from helpers import IMAGE_FLAGS, train
 from hf_dropaut.layers import LevelDropout, build_layer
 from hf_dropaut.layers.kinds import KINDS
 from other_device import OtherDevice
-from test_steer_trainer import steered, trainer_of
+from tiny_trainer import steered, trainer_of
 from zoo import batch_of, build, loss_of
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

@@ -9,11 +9,11 @@ from transformers import AutoModelForSequenceClassification
 
 import hf_dropaut as hd
 from helpers import IMAGE_FLAGS, ROOT, assert_same_tensors, results_of, two_processes, weights_of
-from hf_dropaut.data.splits import load_splits
-from hf_dropaut.tasks import load_trained
-from hf_dropaut.training.arguments import parse_settings
-from hf_dropaut.training.metrics import score
-from hf_dropaut.training.setup import prepare_data
+from hf_dropaut.cli.data.splits import load_splits
+from hf_dropaut.cli.tasks import load_trained
+from hf_dropaut.cli.training.arguments import parse_settings
+from hf_dropaut.cli.training.metrics import score
+from hf_dropaut.cli.training.setup import prepare_data
 
 FLAGS = (
     *IMAGE_FLAGS,

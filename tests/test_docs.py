@@ -8,8 +8,8 @@ from datasets import Dataset
 from transformers import BertConfig, BertModel, BertTokenizer, pipeline
 
 from helpers import ROOT, TINY_BERT
-from hf_dropaut.commands.compare import CompareSettings
-from hf_dropaut.training.arguments import Parser, recipe_names
+from hf_dropaut.cli.commands.compare import CompareSettings
+from hf_dropaut.cli.training.arguments import Parser, recipe_names
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 

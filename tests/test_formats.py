@@ -14,7 +14,7 @@ from transformers import AutoModelForImageClassification, AutoModelForSequenceCl
 
 import hf_dropaut as hd
 from helpers import ROOT, assert_same_tensors, cli, train, weights_of
-from hf_dropaut.comparison import runs
+from hf_dropaut.cli.comparison import runs
 from hf_dropaut.layers import all_layers
 from hf_dropaut.sites import table
 from zoo import as_if_trained, assert_same_logits, auto_class_of, batch_of, build, config_of, logits

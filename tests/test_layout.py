@@ -1,7 +1,6 @@
-"""Imports point one way, old import paths work, and each usual extension is one change."""
+"""Imports point one way, and each usual extension is one change."""
 
 import ast
-import importlib
 import json
 from importlib.util import resolve_name
 
@@ -11,50 +10,27 @@ from transformers import AutoModelForSequenceClassification
 
 import hf_dropaut as hd
 from helpers import ROOT, TEXT_FLAGS, python, train
-from hf_dropaut import tasks
+from hf_dropaut.cli import tasks
 from hf_dropaut.layers import all_layers, kinds
 from hf_dropaut.sites import table
 from zoo import batch_of, build, logits
 
-DOWNWARDS = ["commands", "training", "tasks", "integrations", "steering", "sites", "layers"]
-OLD_NAMES = {
-    "callback": "DropAutCallback",
-    "cli": "main",
-    "comparison.command": "compare CompareSettings",
-    "config": "DropAutConfig VARIANTS",
-    "errors": "DropAutError TrainingStoppedError",
-    "inference": "MCPrediction ScaleReport export_plain fit_scale_vectors mc_predict",
-    "layers": "AutoDropout BottleneckDropAut DropAut UnitsDropAut build_layer named_layers",
-    "layers.base": "AutoDropout",
-    "patching": "patch_config patch_model",
-    "patching.api": "patch_config patch_model",
-    "patching.classes": "DropAutBertModel",
-    "steering": "RateSteering drop_rates unit_statistics STEERING_INTERVAL",
-    "training.build": "load_classifier prepare_data",
-    "training.predict": "predict",
-    "training.rescale": "rescale ScaleSettings",
-    "training.run": "train",
-    "training.sharing": "export push",
-}
+DOWNWARDS = ["cli", "comparison", "trainers", "inference", "patching", "steering", "sites", "layers"]
 
 
-@pytest.mark.parametrize("part", DOWNWARDS)
-def test_imports_point_down(part):
-    upwards = []
+def imports_of(part):
     for path in (ROOT / "hf_dropaut" / part).rglob("*.py"):
-        tree, package = ast.parse(path.read_text(encoding="utf-8")), ".".join(path.parent.relative_to(ROOT).parts)
-        imports = (node for node in ast.walk(tree) if isinstance(node, ast.ImportFrom) and node.level)
-        targets = {resolve_name("." * node.level + (node.module or ""), package) for node in imports}
-        if not ast.get_docstring(tree).startswith("An import path of version"):
-            above = tuple(f"hf_dropaut.{name}" for name in DOWNWARDS[: DOWNWARDS.index(part)])
-            upwards += [(path.name, target) for target in targets if target.startswith(above)]
-    assert upwards == []
+        package = ".".join(path.parent.relative_to(ROOT).parts)
+        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+            if isinstance(node, ast.ImportFrom):
+                module = resolve_name("." * node.level + (node.module or ""), package)
+                yield from ((path.name, f"{module}.{name.name}") for name in node.names)
 
 
-@pytest.mark.parametrize(("module", "names"), OLD_NAMES.items())
-def test_released_import_paths_work(module, names):
-    imported = importlib.import_module(f"hf_dropaut.{module}")
-    assert [name for name in names.split() if not hasattr(imported, name)] == []
+@pytest.mark.parametrize("part", DOWNWARDS[1:])
+def test_imports_point_down(part):
+    above = tuple(f"hf_dropaut.{name}." for name in DOWNWARDS[: DOWNWARDS.index(part)])
+    assert [(name, target) for name, target in imports_of(part) if target.startswith(above)] == []
 
 
 def test_importing_the_package_loads_no_optional_library():

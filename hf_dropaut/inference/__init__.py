@@ -2,6 +2,15 @@
 
 from .export import export_plain
 from .monte_carlo import MCPrediction, mc_predict
+from .rates import drop_rates, unit_statistics
 from .scale import ScaleReport, fit_scale_vectors
 
-__all__ = ["MCPrediction", "ScaleReport", "export_plain", "fit_scale_vectors", "mc_predict"]
+__all__ = [
+    "MCPrediction",
+    "ScaleReport",
+    "drop_rates",
+    "export_plain",
+    "fit_scale_vectors",
+    "mc_predict",
+    "unit_statistics",
+]

@@ -10,9 +10,9 @@ from torch import Tensor, nn
 
 from ..batches import unwrap
 from ..errors import DropAutError
-from ..integrations.transformers.classes import become_stock
 from ..layers import AutoDropout, named_layers
-from ..sites.attach import uninstall
+from ..patching.attach import uninstall
+from ..patching.classes import become_stock
 from ..sites.modules import lookup, output_axis
 from .scale_sites import owner_of
 

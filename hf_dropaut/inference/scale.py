@@ -12,9 +12,9 @@ from torch.nn.functional import cross_entropy
 
 from ..batches import class_scores, eval_mode, labelled_rows, logits_of, run, unwrap
 from ..errors import DropAutError, check_choice
-from ..integrations.transformers.models import refresh_guards
 from ..layers import AutoDropout, named_layers
 from ..layers.config import checked_patterns
+from ..patching.models import refresh_guards
 from .objectives import CachedObjective, Head, ModelObjective, Objective
 from .projection import project
 from .scale_sites import owner_of, scale_layers

@@ -8,13 +8,13 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from ..errors import DropAutError
-from ..integrations.transformers.classes import become_patched
-from ..integrations.transformers.configs import read_record
-from ..integrations.transformers.models import PatchedModel
 from ..layers import AutoDropout, named_layers
 from ..layers.kinds import ELEMENT
-from ..sites.attach import install, layer_path
-from ..sites.discovery import discover_sites
+from ..patching.attach import install, layer_path
+from ..patching.classes import become_patched
+from ..patching.configs import read_record
+from ..patching.discovery import discover_sites
+from ..patching.models import PatchedModel
 from ..sites.resolve import table_sites
 from ..sites.site import SCALE_ONLY, Site, select
 

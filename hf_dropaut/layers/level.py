@@ -40,7 +40,7 @@ class LevelDropout(nn.Module):
         self.kind, self.steered, self.top = kind, steered, KINDS[kind].tops.get(DENSE, UNLISTED_TOP)
         self.bounds = (min(bounds[0], MAX_RATE), min(bounds[1], MAX_RATE))
         self.starting_rate = self.clamped(rate)
-        self.site: Any = None  # set by `sites.attach`
+        self.site: Any = None  # set by whoever places the layer
         self.patience: int | None = PATIENCE if steered else None
         self.register_buffer("level", torch.tensor([logit(self.starting_rate)], dtype=torch.float32))
         self._known_rate: float | None = self.starting_rate  # so that nothing has to wait for a device

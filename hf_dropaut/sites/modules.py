@@ -56,3 +56,12 @@ def output_width(producer: Any) -> int:
 def drop_path_rates(block: nn.Module, path: str) -> tuple[str, ...]:
     """The attributes that hold the rates of a block's own stochastic depth."""
     return tuple(f"{inner}.drop_prob" for inner, module in walk(block, path) if "drop_prob" in vars(module))
+
+
+def nearest_parameter(model: nn.Module, path: str) -> Tensor | None:
+    """A floating-point parameter as close to `path` as there is one. A model may span devices and dtypes."""
+    while True:
+        found = next((p for p in model.get_submodule(path).parameters() if p.is_floating_point()), None)
+        if found is not None or not path:
+            return found
+        path = path.rpartition(".")[0]

@@ -7,6 +7,7 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from ..errors import DropAutError
+from ..layers import LevelDropout
 from ..layers.config import DropAutConfig, Kinds, KindsChoice, checked_kinds
 from ..layers.kinds import ELEMENT, KINDS, UNLISTED_TOP
 
@@ -89,6 +90,12 @@ class Site:
         source, rates = (tuple(filter(None, map(move, paths))) for paths in (self.source, self.rates))
         paths: dict[str, Any] = {"path": path, "dropout": move(self.dropout), "sink": move(self.sink)}
         return replace(self, name=str(name), source=source, rates=rates, head=False, **paths)
+
+
+def plain_layer(site: Site, rate: float, top: float, *, steered: bool) -> LevelDropout:
+    layer = LevelDropout(site.kind, rate, steered=steered)
+    layer.site, layer.top, layer.dim, layer.spared, layer.shortens = site, top, site.dim, site.spared, site.shortens
+    return layer
 
 
 def join(*paths: str) -> str:

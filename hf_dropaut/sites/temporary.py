@@ -10,10 +10,9 @@ from torch import Tensor, nn
 
 from ..layers import LevelDropout
 from ..layers.kinds import PATH
-from .attach import nearest_parameter, plain_layer
 from .hooks import keep_grid_if_asked, on_input, on_output
-from .modules import lookup
-from .site import Site
+from .modules import lookup, nearest_parameter
+from .site import Site, plain_layer
 
 _ROWS = "dropaut_rows"  # kept on a branch between its two hooks, so that each replica of it has its own
 

@@ -2,7 +2,6 @@
 
 from .controller import Controller, RateSteering, Reading
 from .level_rule import NOISE_BUDGET, STEERING_INTERVAL, TOLERANCE, held_out_size
-from .rates import drop_rates, unit_statistics
 from .session import Steering
 
 __all__ = [
@@ -13,7 +12,5 @@ __all__ = [
     "RateSteering",
     "Reading",
     "Steering",
-    "drop_rates",
     "held_out_size",
-    "unit_statistics",
 ]

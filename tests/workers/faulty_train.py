@@ -5,7 +5,7 @@ import signal
 import sys
 
 from hf_dropaut.cli import main
-from hf_dropaut.training import checkpoints, loop
+from hf_dropaut.cli.training import checkpoints, loop
 
 where, step, name = os.environ["FAULT"].split()
 take_step, save_file, current = loop.TrainingLoop._step, checkpoints.save_file, 0

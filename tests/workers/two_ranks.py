@@ -17,9 +17,9 @@ sys.path.insert(0, str(Path(__file__).parent.parent))
 
 import hf_dropaut as hd
 from hf_dropaut.cli import main
+from hf_dropaut.cli.training import finish, fit, run
 from hf_dropaut.layers import named_layers
-from hf_dropaut.training import finish, fit, run
-from test_steer_trainer import trainer_of
+from tiny_trainer import trainer_of
 from zoo import batch_of, build, loss_of
 
 folder, flags = Path(sys.argv[1]), sys.argv[2:]

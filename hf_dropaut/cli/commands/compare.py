@@ -1,0 +1,62 @@
+"""`hf-dropaut compare`."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from hf_dropaut.errors import DropAutError
+
+from ..comparison.methods import GRID, HELP, SEARCHES, STRENGTHS
+from ..comparison.report import REPORT_FILES, write_report
+from ..comparison.runs import run_all
+from ..comparison.summary import summarise
+from ..comparison.table import lock_of, read_runs
+from ..data.settings import flag
+from ..reporting.ownership import check_ours, staged
+from ..training.arguments import Parser, settings_from
+from ..training.settings import TrainSettings, split_commas
+from ..training.setup import task_of
+
+METHODS = (GRID, "default", "default+scale")
+SEEDS = (1, 2, 3)
+_FOR_ONE_RUN = ("seed", "push_to_hub", "report_to", "save_steps", "resume_from_checkpoint")
+
+
+@dataclass
+class CompareSettings(TrainSettings):
+    """Compare kinds of dropout over several seeds. Run the same command again to resume, or to add methods or seeds."""
+
+    methods: list[str] | None = flag(None, f"Any of {HELP}. Default: {' '.join(METHODS)}.")
+    seeds: list[int] | None = flag(None, f"Default: {' '.join(map(str, SEEDS))}.")
+    baseline: str | None = flag(None, "The method that differences are taken from. Default: the first.")
+
+
+def main(argv: Sequence[str]) -> None:
+    for line in compare(argv):
+        print(line, flush=True)
+
+
+def compare(argv: Sequence[str]) -> Iterator[str]:
+    """Yields a line about each run, and then the table."""
+    flags = Parser(CompareSettings, "hf-dropaut compare").given(argv)
+    methods, baseline = split_commas(flags.pop("methods", None)), flags.pop("baseline", None)
+    seeds = list(dict.fromkeys(flags.pop("seeds", SEEDS)))
+    for name in flags.keys() & _FOR_ONE_RUN:
+        raise DropAutError(f"--{name} is for train. compare takes --seeds, saves no models and resumes by itself.")
+    if not all(0 <= seed < 2**31 for seed in seeds):
+        raise DropAutError(f"--seeds: use whole numbers from 0 to {2**31 - 1}.")
+    base = settings_from(flags)
+    base.task = (task := task_of(base)).name
+    methods = methods or [method for method in METHODS if task.has_classes or "+" not in method]
+    baseline, shown = baseline or methods[0], [name for name in (GRID, STRENGTHS) if name in methods]
+    methods = list(dict.fromkeys([*(member for name in shown for member in SEARCHES[name]), baseline, *methods]))
+    if base.output_dir is None:
+        raise DropAutError("Say where the comparison should go with --output_dir.")
+    folder = Path(base.output_dir if "output_dir" in flags else f"{base.output_dir}-compare")
+    check_ours(folder, REPORT_FILES)
+
+    yield from run_all(base, methods, seeds, folder)
+    rows = summarise(read_runs(folder), methods, seeds, baseline, task)
+    with lock_of(folder), staged(folder, replaces_all=False) as stage:
+        text = write_report(stage, rows, seeds, baseline, task)
+    yield f"\n{text}\nSaved to {folder}"

@@ -1,0 +1,118 @@
+"""`hf-dropaut scale`: fitting scale vectors to a saved classifier, whether or not it was trained here."""
+
+import json
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass, fields, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from accelerate import PartialState
+from hf_dropaut.errors import DropAutError
+
+from ..data.processors import token_limit
+from ..data.settings import DataSettings, flag
+from ..data.splits import Splits
+from ..reporting.card import check_licence
+from ..reporting.folders import HISTORY_FILE, check_replaceable, check_run_folder, read_results
+from ..tasks import classification, load_trained
+from ..training.arguments import RECIPE_FILE, Parser, overridden, read_recipe
+from ..training.finish import final_scores, fit_once, write_run
+from ..training.run import describe_data
+from ..training.settings import TrainSettings, split_commas
+from ..training.setup import prepare_data
+from .common import print_results
+
+
+@dataclass
+class ScaleSettings(DataSettings):
+    """Fit scale vectors to a trained classifier. For the folder of a run, the data default to that run's."""
+
+    sites: list[str] | None = flag(None, "Site names or globs. Default: the classifier's input.")
+    max_scale: float = flag(2.0, "The largest entry of a vector.")
+    method: str = flag("projected", "projected or paper.")
+    epochs: int = flag(20, "Passes of Adam over the training data.")
+    output_dir: str | None = flag(None, "Where the result goes. Default: the run's own folder.")
+    overwrite_output_dir: bool = flag(False, "Replace a model in --output_dir.")
+    license: str | None = flag(None, "For the model card, such as apache-2.0. Default: the run's.")
+    seed: int = flag(42, "Decides the splits. Default: the run's.")
+
+
+def main(argv: Sequence[str]) -> None:
+    parser = Parser(ScaleSettings, "hf-dropaut scale")
+    parser.add_argument("model", help="a folder or a Hub id")
+    flags = parser.given(argv)
+    print_results(classification.TASK, rescale(flags.pop("model"), flags))
+
+
+def rescale(name: str, flags: dict[str, Any]) -> dict[str, Any]:
+    """Fit, score and save. `flags` holds the fields of `ScaleSettings` that the user gave."""
+    source = Path(name)
+    recipe = read_recipe(str(source / RECIPE_FILE)) if (source / RECIPE_FILE).is_file() else {}
+    shared = {field.name for field in fields(DataSettings)} | {"seed"}
+    run = TrainSettings(**overridden(recipe, {key: value for key, value in flags.items() if key in shared}))
+    options = ScaleSettings(**flags)
+    reading = run.only(DataSettings)
+    reading.check()
+    if run.retrain_on_all and not run.validation_file:
+        raise DropAutError(f"{name} was retrained on its validation data. Give unseen data with --validation_file.")
+    if options.output_dir is None and not recipe:
+        raise DropAutError(f"{name} is not the folder of a run, so it is left as it is. Give --output_dir.")
+    target = Path(options.output_dir or name)
+    check_replaceable(target, overwrite=options.overwrite_output_dir or options.output_dir is None)
+
+    check_licence(options.license)
+    task, model, processor = load_trained(name)
+    check_run_folder(target, processor, *[RECIPE_FILE] * bool(recipe))
+    if not task.has_classes:
+        raise DropAutError(f"{name} is a {task.noun}. This command takes classifiers: use fit_scale_vectors in Python.")
+    splits = task.splits(reading, run.seed)
+    task.head(model.config, splits.train.columns.is_image)
+    if not splits.train.columns.is_image:
+        processor.model_max_length = token_limit(model.config, run.max_length)
+    data = prepare_data(reading, _in_model_order(splits, model.config), processor, task)
+    model.to(PartialState().device)
+
+    size = run.eval_batch_size
+    how = {"sites": split_commas(options.sites), "max_scale": options.max_scale, "method": options.method}
+    fitted = fit_once(model, data, size, run.seed, epochs=options.epochs, **how)
+    origin = str(run.dataset_name or run.train_file)
+    earlier, described = read_results(source), describe_data(origin, run.hub_dataset_id, splits, run.seed)
+    results = final_scores(model, data, size, run.mc_samples, run.seed) | {"scale_vectors": fitted}
+    results["run"] = earlier["run"] if "command" in earlier.get("run", {}) else described
+    as_trained = TrainSettings(**recipe)
+    if results["run"] is not described and (reading, run.seed) != (as_trained.only(DataSettings), as_trained.seed):
+        results["scored_on"] = described
+        warnings.warn(
+            "These are not the run's own splits, so the rows that are scored may have been trained on.", stacklevel=2
+        )
+    if licence := options.license or earlier.get("license"):
+        results["license"] = licence
+    texts = {
+        file: (source / file).read_text(encoding="utf-8")
+        for file in (RECIPE_FILE, HISTORY_FILE)
+        if (source / file).is_file()
+    }
+    write_run(target, model, data, results, texts, json.loads(texts.get(HISTORY_FILE, "{}")), size)
+    return results
+
+
+def _in_model_order(splits: Splits, config: Any) -> Splits:
+    """Match classes to the model's outputs by name. Order decides only if one side has no names."""
+    names = [str(config.id2label[index]).casefold() for index in range(config.num_labels)]
+    wanted = [name.casefold() for name in splits.classes]
+    if set(wanted) <= set(names):
+        ids = np.array([names.index(name) for name in wanted])
+    elif len(wanted) == len(names) and (names[0] == "label_0" or wanted == list(map(str, range(len(names))))):
+        ids = np.arange(len(names))
+    else:
+        raise DropAutError(
+            f"The data's classes {splits.classes[:5]} are not the model's {list(config.id2label.values())[:5]}. "
+            "Label the data with the model's class names or ids."
+        )
+    train, validation, test = (
+        replace(part, labels=ids[part.labels]) for part in (splits.train, splits.validation, splits.test)
+    )
+    return Splits(train, validation, test, list(config.id2label.values()))

@@ -1,0 +1,59 @@
+"""runs.csv: a comparison's finished runs, with a row for each method, seed and way of predicting."""
+
+import codecs
+import csv
+import json
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+
+from hf_dropaut.errors import DropAutError
+
+from .. import migrations
+
+RUNS_FILE = "runs.csv"
+Runs = dict[tuple[str, int], dict[str, Any]]  # by training method and seed
+_SPLITS = ("validation", "test", "last_validation", "last_test")  # at the best epoch, and at the last
+
+
+def lock_of(folder: Path) -> FileLock:
+    return FileLock(folder / ".runs.lock")
+
+
+def read_runs(folder: Path) -> Runs:
+    path, runs = folder / RUNS_FILE, Runs()
+    if not path.exists():
+        return migrations.comparison_of_format_1(folder)
+    if not path.read_bytes().removeprefix(codecs.BOM_UTF8).startswith(b"method,seed,way,"):
+        raise DropAutError(f"{path} was not written by hf-dropaut, which would replace it. Choose another folder.")
+    for row in csv.DictReader(path.read_text(encoding="utf-8-sig").splitlines()):
+        run = runs.setdefault((row["method"], int(row["seed"])), {"scores": {}})
+        run |= {name: json.loads(row[name]) for name in ("best_epoch", "drop_rate", "settings")}
+        run |= {"cpu_seconds": float(row.get("cpu_seconds") or 0), "kinds": row.get("kinds", "")}
+        run["scores"][row["way"]] = {"seconds": float(row["seconds"])} | {
+            split: {key.removeprefix(f"{split}_"): float(row[key]) for key in row if key.startswith(split) and row[key]}
+            for split in _SPLITS
+        }
+    return runs
+
+
+def update_runs(folder: Path, changes: Runs) -> None:
+    """Add or replace runs. Several processes may share the table."""
+    folder.mkdir(parents=True, exist_ok=True)
+    with lock_of(folder):
+        rows = [
+            {"method": method, "seed": seed, "way": way, "seconds": round(scores["seconds"], 3)}
+            | {"best_epoch": run["best_epoch"], "drop_rate": round(run["drop_rate"], 6)}
+            | {f"{split}_{name}": value for split in _SPLITS for name, value in scores.get(split, {}).items()}
+            | {"cpu_seconds": run.get("cpu_seconds") or "", "kinds": run.get("kinds", "")}
+            | {"settings": json.dumps(run["settings"])}
+            for (method, seed), run in sorted((read_runs(folder) | changes).items())
+            for way, scores in run["scores"].items()
+        ]
+        partial = folder / ".runs.partial"
+        with partial.open("w", encoding="utf-8", newline="") as file:
+            writer = csv.DictWriter(file, list({name: None for row in rows for name in row}), lineterminator="\n")
+            writer.writeheader()
+            writer.writerows(rows)
+        partial.replace(folder / RUNS_FILE)

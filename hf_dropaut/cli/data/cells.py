@@ -1,0 +1,53 @@
+"""Cells that hold more than a word: lists, which text files store in several ways, and numbers."""
+
+import ast
+import json
+import math
+import re
+from typing import Any
+
+from datasets import ClassLabel
+
+from hf_dropaut.errors import DropAutError, brief
+
+_DECIMAL_COMMA = re.compile(r"[-+]?\d+,(\d{1,2}|\d{4,})|[-+]?0,\d{3}")  # 1,234 could be either
+# Thousands that cannot be read otherwise: with the other mark for decimals, with two groups, or with spaces.
+_GROUPED = re.compile(r"(?![-+]?\d+[.,]\d+$)[-+]?\d{1,3}(?P<mark>[.,'\s])\d{3}((?P=mark)\d{3})*((?!(?P=mark))[.,]\d+)?")
+_NUMPY_STRINGS = re.compile(r"""\[('[^']*'|"[^"]*")(\s+('[^']*'|"[^"]*"))+\]""")
+
+
+def as_list(value: Any, feature: Any = None) -> list[Any] | None:
+    """The items of a list, also as JSON, Python or NumPy prints one, with class ids as their names. Or None."""
+    if isinstance(value, str) and (text := value.strip()).startswith("[") and text.endswith("]"):
+        if _NUMPY_STRINGS.fullmatch(text):  # Python would join these strings into one
+            return [item[1:-1] for item in re.findall(r"""'[^']*'|"[^"]*\"""", text)]
+        for parse in (json.loads, ast.literal_eval, lambda text: list(map(int, text[1:-1].split()))):
+            try:
+                value = parse(text)
+                break
+            except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+                continue
+    if not isinstance(value, list):
+        return None
+    classes = getattr(feature, "feature", None)
+    return [classes.names[item] for item in value] if isinstance(classes, ClassLabel) else value
+
+
+def as_words(value: Any, feature: Any = None) -> list[str]:
+    items = as_list(value, feature)
+    return str(value or "").split() if items is None else list(map(str, items))
+
+
+def as_number(value: Any) -> float:
+    text = "" if value is None else str(value).strip()
+    grouped = _GROUPED.fullmatch(text)
+    digits = text.replace(grouped["mark"], "") if grouped else text.replace("_", " ")  # Python would read 1_000
+    try:
+        number = float(digits.replace(",", ".") if grouped or _DECIMAL_COMMA.fullmatch(text) else digits)
+    except ValueError:
+        number = math.nan
+    if not abs(number) < 1e30:
+        raise DropAutError(
+            f"the target {brief(text, 40)!r} is not a plain number. Write it as in 1234.5, or delete the row."
+        )
+    return number

@@ -1,0 +1,121 @@
+"""What was read: printed before training, and kept for the model card."""
+
+import hashlib
+import warnings
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from hf_dropaut.errors import brief, first_few
+
+from .batching import Examples
+from .columns import column_names, listed
+from .formats import TABLE_SUFFIXES, format_of
+from .images import image_source
+from .splits import Split, Splits
+
+SUSPICIOUS = 0.05  # the share of empty texts, or of held-out rows that are also in train, that gives a warning
+
+
+def describe_reading(splits: Splits, examples: Mapping[str, Examples], limit: int | None) -> Iterator[str]:
+    parts, columns = splits.parts(), splits.train.columns
+    tables = {part.table.origin: part.table for part in parts.values()}.values()
+    yield "Read " + "; ".join(f"{brief(table.origin)}: {len(table.rows):,} rows" for table in tables)
+    if ignored := list(dict.fromkeys(name for table in tables for name in table.ignored)):
+        ignored.sort(key=lambda name: not _could_be_data(name))
+        names = first_few(ignored, 5)
+        yield f"Ignored {names}"
+        if _could_be_data(ignored[0]):
+            warnings.warn(
+                f"These were not read: {names}. A split's file is named train, validation or test.", stacklevel=2
+            )
+    labels = [name for name in (columns.label, *columns.more_labels) if name]
+    unused = [name for name in column_names(splits.train.table) if name not in (*columns.inputs, *labels)]
+    groups = {"input": columns.inputs, "label": labels, "unused": unused}
+    yield "Columns: " + "; ".join(f"{role} {listed(names)}" for role, names in groups.items() if names)
+    yield "Rows: " + "; ".join(f"{name} {rows_of(splits, name)}" for name in parts)
+    if splits.classes:
+        counts = [
+            f"{brief(name, 40)!r} {count:,}" for name, count in zip(splits.classes, _class_counts(splits), strict=False)
+        ]
+        yield f"Classes in train: {first_few(counts, 20)}"
+    if not columns.is_image:
+        cut = ", ".join(f"{getattr(examples[name], 'cut', 0):,} in {name}" for name in parts)
+        yield f"Rows cut at the limit of {limit} tokens: {cut}"
+    yield from _overlaps(parts)
+
+
+def rows_of(splits: Splits, name: str) -> str:
+    """Exactly which rows a split is, with no local path."""
+    part, total = splits.parts()[name], len(splits.parts()[name].table.rows)
+    source = _public_name(part)
+    if name != "train" and part.table is splits.train.table:
+        return f"{len(part):,} set aside at random from the {total:,} rows of {source}"
+    return (
+        f"all {total:,} rows of {source}" if len(part) == total else f"{len(part):,} of the {total:,} rows of {source}"
+    )
+
+
+def _public_name(part: Split) -> str:
+    table = part.table
+    if table.split:
+        return f"the {table.split} split"
+    return Path(table.origin).resolve().name if Path(table.origin).exists() else table.origin
+
+
+def _could_be_data(name: str) -> bool:
+    path = Path(name)
+    return (
+        (format_of(path) in (*TABLE_SUFFIXES, ".xls") and format_of(path) != ".txt")
+        or "train" in path.stem
+        or "test" in path.stem
+    )
+
+
+def _class_counts(splits: Splits) -> list[int]:
+    labels = splits.train.labels
+    if labels.ndim == 2:
+        return labels.sum(0).astype(int).tolist()
+    ids = np.concatenate([np.zeros(0, int), *labels]).astype(int) if labels.dtype == object else labels
+    return np.bincount(ids, minlength=len(splits.classes)).tolist()
+
+
+def _overlaps(parts: Mapping[str, Split]) -> Iterator[str]:
+    empty = Counter[str]()
+    marks = {name: np.fromiter(_marks(part, name, empty), np.uint64, len(part)) for name, part in parts.items()}
+    if empty.total():
+        yield "Empty texts: " + ", ".join(f"{empty[name]:,} in {name}" for name in parts)
+    pairs = (("validation", "train"), ("test", "train"), ("test", "validation"))
+    shared = {(name, other): int(np.isin(marks[name], marks[other]).sum()) for name, other in pairs}
+    yield "Rows shared: " + ", ".join(f"{count:,} of {name} also in {other}" for (name, other), count in shared.items())
+    for name, part in parts.items():
+        if empty[name] > SUSPICIOUS * len(part):
+            warnings.warn(
+                f"{empty[name]:,} of the {len(part):,} {name} texts are empty. Check --text_column.", stacklevel=3
+            )
+    for (name, other), count in shared.items():
+        if count > SUSPICIOUS * len(parts[name]):
+            warnings.warn(
+                f"{count:,} of the {len(parts[name]):,} {name} rows are also {other} rows, so the {name} figures "
+                "will be too good. Remove the duplicates.",
+                stacklevel=3,
+            )
+
+
+def _marks(part: Split, name: str, empty: Counter[str]) -> Iterator[int]:
+    """A hash of each row's inputs."""
+    for batch in part.inputs().iter(1000):
+        for row in zip(*batch.values(), strict=True):
+            contents = [_content(part, value) for value in row]
+            empty[name] += not any(contents)
+            yield int.from_bytes(hashlib.blake2b(b"\0".join(contents), digest_size=8).digest())
+
+
+def _content(part: Split, value: Any) -> bytes:
+    if part.columns.is_image:
+        source = image_source(value, part.table.folder)
+        return source if isinstance(source, bytes) else source.read_bytes()
+    return value if isinstance(value, bytes) else str("" if value is None else value).strip().encode(errors="replace")

@@ -1,0 +1,64 @@
+"""The flags that say where the data are and how to prepare them."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from hf_dropaut.errors import DropAutError, check_choice
+
+AUGMENTATIONS = ("flip", "shift", "crop", "rotate", "zoom", "erase")
+
+
+def flag(default: Any, help_text: str) -> Any:
+    return field(default=default, metadata={"help": help_text})
+
+
+def check_range(settings: object, low: float, high: float, *names: str) -> None:
+    """Each named setting is None, or at least `low` and under `high`."""
+    for name in names:
+        if (value := getattr(settings, name)) is not None and not low <= value < high:
+            upper = "" if high == float("inf") else f" and under {high}"
+            raise DropAutError(f"--{name} {value}: use a number that is at least {low}{upper}.")
+
+
+@dataclass
+class DataSettings:
+    dataset_name: str | None = flag(None, "A Hub id, or a folder of data files or of class folders of images.")
+    dataset_config_name: str | None = flag(None, "The Hub data set's configuration.")
+    train_file: str | None = flag(None, "A CSV, TSV, JSON Lines or Parquet file, or a folder of class folders.")
+    validation_file: str | None = flag(None, "Like --train_file. Without one, validation is carved from train.")
+    test_file: str | None = flag(None, "Like --train_file. Without one, test is carved from train.")
+    file_encoding: str = flag("utf-8-sig", "The encoding of text files.")
+    text_column: str | None = flag(None, "Inferred when unambiguous, as are the other columns.")
+    text_pair_column: str | None = flag(None, "The second text of a sentence pair.")
+    image_column: str | None = flag(None, "A column of images, or of paths relative to the file.")
+    label_column: str | None = flag(None, "One class per row, as a word or a whole number.")
+    validation_fraction: float = flag(0.1, "The share of train that is carved for validation.")
+    test_fraction: float = flag(0.1, "The share of train that is carved for test when there is no test split.")
+    max_train_samples: int | None = flag(None, "Train on a stratified random sample of this size.")
+    max_eval_samples: int | None = flag(None, "The same for validation and test.")
+    max_test_samples: int | None = flag(None, "The same for test alone, in place of --max_eval_samples.")
+    max_length: int | None = flag(None, "Texts are cut to this many tokens. Default: the model's limit, up to 512.")
+    clean_text: bool = flag(False, "Strip HTML tags and repeated spaces, and lower-case, as the paper does for IMDb.")
+    no_image_normalization: bool = flag(False, "From scratch: only scale pixels to [0, 1], as the MNIST runs do.")
+    label_noise: float = flag(0.0, "For experiments: the share of train and validation labels to draw at random.")
+    augmentation: list[str] | None = flag(None, f"Any of {', '.join(AUGMENTATIONS)}; or none.")
+
+    def check(self) -> None:
+        if bool(self.dataset_name) == bool(self.train_file):
+            raise DropAutError(
+                "Say where the data are with one of --dataset_name and --train_file, or pick a --recipe."
+            )
+        if self.image_column and (self.text_column or self.text_pair_column):
+            raise DropAutError("--image_column and the text columns exclude each other. Give one kind.")
+        check_range(self, 0.0001, 0.5, "validation_fraction", "test_fraction")
+        check_range(self, 1, float("inf"), "max_train_samples", "max_eval_samples", "max_test_samples")
+        check_range(self, 0, 1, "label_noise")
+        check_range(self, 4, float("inf"), "max_length")
+        for name in self.augmentation or ():
+            check_choice("--augmentation", name, (*AUGMENTATIONS, "none"))
+        try:
+            "".encode(self.file_encoding)
+        except LookupError:
+            raise DropAutError(
+                f"--file_encoding {self.file_encoding} is unknown. Try utf-8, utf-16 or cp1252."
+            ) from None

@@ -1,0 +1,144 @@
+"""Tokenizers, and texts as dynamically padded batches."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from datasets.fingerprint import Hasher
+from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers, trainers
+from transformers import BertTokenizer, PreTrainedTokenizerFast
+
+from hf_dropaut.batches import IGNORED_LABEL
+from hf_dropaut.errors import DropAutError
+
+from .batching import Batch
+from .cells import as_words
+from .files import MAX_TEXT_CHARACTERS
+from .splits import Split
+
+_SPECIAL_TOKENS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
+
+
+def _clean_up() -> list[normalizers.Normalizer]:
+    """The paper's preparation of IMDb: no HTML tags, no repeated spaces, lower case."""
+    tags, spaces = Regex(r"</?[a-zA-Z][^<>]*>"), Regex(r"\s+")
+    return [normalizers.Replace(tags, " "), normalizers.Replace(spaces, " "), normalizers.Lowercase()]
+
+
+def with_clean_up(tokenizer: Any) -> PreTrainedTokenizerFast:
+    """The tokenizer with the clean-up inside it, so that whoever loads it sees the tokens that training saw.
+
+    It becomes the generic class, because BertTokenizer and its like rebuild their normaliser when they load.
+    """
+    backend = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
+    backend.normalizer = normalizers.Sequence([*_clean_up(), *filter(None, [backend.normalizer])])
+    return PreTrainedTokenizerFast(
+        tokenizer_object=backend,
+        model_input_names=tokenizer.model_input_names,
+        padding_side=tokenizer.padding_side,
+        **tokenizer.special_tokens_map,
+    )
+
+
+def train_wordpiece(split: Split, vocab_size: int, *, clean: bool) -> BertTokenizer:
+    """A lower-casing WordPiece tokenizer, the same for the same texts."""
+    normalizer = normalizers.Sequence([*(_clean_up() if clean else []), normalizers.BertNormalizer()])
+
+    def texts() -> Iterator[list[str]]:
+        for number, rows in enumerate(split.inputs().iter(1000)):
+            yield from _checked_texts(split, rows, range(1000 * number, len(split)))
+
+    def trained(first: list[str]) -> dict[str, int]:
+        trainer = trainers.WordPieceTrainer(vocab_size=vocab_size, special_tokens=first, show_progress=False)
+        backend = Tokenizer(models.WordPiece(unk_token="[UNK]"))
+        backend.normalizer, backend.pre_tokenizer = normalizer, pre_tokenizers.BertPreTokenizer()
+        backend.train_from_iterator(texts(), trainer)
+        return backend.get_vocab()
+
+    # The trainer numbers its "##x" pieces in hash order, and breaks ties by number. Listing them first fixes both.
+    seen = {character for batch in texts() for character in set("".join(batch))}
+    alphabet = sorted(set(normalizer.normalize_str("".join(sorted(seen)))) - {" "})
+    listed = _SPECIAL_TOKENS + [f"##{character}" for character in alphabet if character.isalnum()]
+    vocabulary = trained(listed)
+    # Only training shows which symbols, such as emoji, continue a word. The other numbers must stay, for checkpoints.
+    ordered = sorted(vocabulary, key=vocabulary.__getitem__)
+    symbols = [piece for piece in ordered[len(listed) :] if len(piece) == 3 and piece.startswith("##")]
+    if len(symbols) > 1:
+        vocabulary = trained(ordered[: vocabulary[symbols[0]]] + sorted(symbols))
+    return BertTokenizer(vocab=vocabulary)
+
+
+def _checked_texts(split: Split, rows: dict[str, list[Any]], positions: Sequence[int]) -> list[list[str]]:
+    """One list of texts for each input column. A missing text is an empty one."""
+    columns = [[_text_of(value, split.columns.are_words) for value in rows[name]] for name in split.columns.inputs]
+    for column in columns:
+        for position, text in zip(positions, column, strict=False):
+            if len(text) > MAX_TEXT_CHARACTERS:
+                raise DropAutError(
+                    f"{split.where(position)}: the text is over the limit of {MAX_TEXT_CHARACTERS:,} characters. "
+                    "Shorten it."
+                )
+    return columns
+
+
+def _text_of(value: Any, is_words: bool) -> str:
+    return " ".join(as_words(value)) if is_words else "" if value is None else str(value).strip()
+
+
+class TextExamples:
+    """The split's rows, tokenised once into the `datasets` cache and cut to the tokenizer's `model_max_length`."""
+
+    def __init__(self, split: Split, tokenizer: Any) -> None:
+        token_labels = self._token_labels  # not `self`, which the cache would try to hash
+
+        def encode(rows: dict[str, list[Any]], positions: list[int]) -> dict[str, Any]:
+            encoded = tokenizer(*_checked_texts(split, rows, positions), truncation=True, return_attention_mask=False)
+            sizes = {
+                "length": list(map(len, encoded["input_ids"])),
+                "cut": [bool(row.overflowing) for row in encoded.encodings],
+            }
+            return {**encoded, **sizes, **token_labels(encoded, rows[split.columns.inputs[0]], split.labels[positions])}
+
+        rows = split.inputs()
+        tokenizer.backend_tokenizer.no_truncation()  # left on by any earlier call, and it would change the cache key
+        recipe = (
+            rows._fingerprint,
+            tokenizer.backend_tokenizer.to_str(),
+            tokenizer.model_max_length,
+            tokenizer.model_input_names,
+            type(self).__name__,
+            split.columns.are_words and split.labels.tolist(),
+        )
+        encoded = rows.map(
+            encode,
+            batched=True,
+            batch_size=256,
+            with_indices=True,
+            remove_columns=rows.column_names,
+            new_fingerprint=Hasher.hash(recipe),
+            desc="Tokenising",
+        )
+        self.labels = split.labels
+        self.lengths: np.ndarray | None = encoded.data["length"].to_numpy()
+        self.rows = encoded.remove_columns(["length", "cut"]).with_format("arrow")
+        self.tokenizer, self.cut = tokenizer, int(encoded.data["cut"].to_numpy().sum())
+
+    def batch(self, indices: Sequence[int], augmentation_seed: int | None = None) -> Batch:
+        rows = self.rows[indices].to_pydict()
+        by_token = rows.pop("labels", None)
+        width = max(2, *map(len, rows["input_ids"]))
+        padded = self.tokenizer.pad(rows, padding="max_length", max_length=width, return_attention_mask=True)
+        batch = {name: torch.from_numpy(np.array(values, dtype=np.int64)) for name, values in padded.items()}
+        if by_token is None:
+            return batch | {"labels": torch.from_numpy(self.labels[indices])}
+        labels = torch.full_like(batch["input_ids"], IGNORED_LABEL)
+        labels[batch["attention_mask"].bool()] = torch.tensor(
+            [label for row in by_token for label in row], dtype=torch.int64
+        )
+        return batch | {"labels": labels}
+
+    @staticmethod
+    def _token_labels(encoded: Any, cells: list[Any], labels: np.ndarray) -> dict[str, Any]:
+        """For a task with a label for each token."""
+        return {}

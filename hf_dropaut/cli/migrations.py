@@ -1,0 +1,35 @@
+"""Reading the recipes, checkpoints and comparisons that earlier releases of the commands stored."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from hf_dropaut.layers.kinds import ELEMENT
+
+GAIN = "gain"  # a setting that chose an earlier rule. Whatever has it goes on under today's.
+
+
+def recipe(saved: Mapping[str, Any]) -> dict[str, Any]:
+    """A recipe without the settings that no longer exist."""
+    return {name: value for name, value in saved.items() if name != GAIN}
+
+
+def checkpoint_of_format_1(saved: Mapping[str, Any]) -> dict[str, Any]:
+    """A checkpoint's progress.json, as format 2 has it. Format 1 knew element dropout alone."""
+    progress = dict(saved["progress"])
+    progress["steering"] = {"losses": progress.pop("recent_losses"), "history": progress.pop("losses")}
+    return {"identity": saved["identity"] | {"--kinds": [ELEMENT]}, "progress": progress}
+
+
+def comparison_of_format_1(folder: Path) -> dict[tuple[str, int], dict[str, Any]]:
+    """The runs of a comparison, which were one file each."""
+    runs = {}
+    for path in folder.glob("runs/*-seed*.json"):
+        name, _, seed = path.stem.rpartition("-seed")
+        if seed.isdigit():
+            runs[name, int(seed)] = json.loads(path.read_bytes())
+    for settings in (run["settings"] for run in runs.values()):
+        if settings["variant"] != "fixed" and "dropaut_mode" not in settings:
+            settings |= {"kinds": [ELEMENT], GAIN: 1.6}
+    return runs

@@ -1,0 +1,122 @@
+"""The model card."""
+
+import json
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import EvalResult, ModelCard, ModelCardData
+
+from hf_dropaut.errors import DropAutError
+from hf_dropaut.inference import drop_rates
+from hf_dropaut.layers import named_layers
+from hf_dropaut.patching.configs import PatchedConfig, read_record
+from hf_dropaut.patching.networks.base import PaperModel
+
+from ..tasks import Task
+
+TEMPLATE = Path(__file__).parent / "card_template.md"
+_METHODS = {"uniform": "Uniform scaling", "monte_carlo": "Monte Carlo", "non_uniform": "Learned scale vectors"}
+
+
+def literal(text: object) -> str:
+    """Users' text as Markdown that shows that text and does nothing else."""
+    one_line = " ".join(str(text).split())
+    return re.sub(r"[\\`*_\[\]<>|&~$#!{}]|(?<=\w):(?=//)|(?<=www)\.", lambda match: f"&#{ord(match[0])};", one_line)
+
+
+def fenced(code: str, language: str) -> str:
+    """A code block that no run of backticks inside it can close."""
+    fence = "`" * max(3, *(len(run) + 1 for run in re.findall(r"`*", code)))
+    return f"{fence}{language}\n{code}\n{fence}"
+
+
+def check_licence(licence: str | None) -> None:
+    if licence is not None and not re.fullmatch(r"[a-z0-9][a-z0-9.+-]*", licence):
+        raise DropAutError(
+            f"--license {licence[:40]!r}: use one of the Hub's lower-case ids, such as apache-2.0 or mit."
+        )
+
+
+def build_card(
+    task: Task,
+    model: Any,
+    processor: Any,
+    results: Mapping[str, Any],
+    plots: Mapping[str, str],
+    *,
+    is_plain: bool,
+    repo: str | None,
+) -> ModelCard:
+    """The card of a model. `results` are those of results.json, and may be empty."""
+    run, config = results.get("run", {}), model.config
+    scored = results.get("scored_on", run)  # `scale` may have used other data than training did
+    is_image = model.main_input_name == "pixel_values"
+    pipeline = task.head(config, is_image).pipeline
+    needs_package = isinstance(model, PaperModel) or (isinstance(config, PatchedConfig) and not is_plain)
+    base = (run.get("base_model") or config.model_type).rpartition("/")[2]
+    name = (
+        repo.rpartition("/")[2]
+        if repo
+        else "-".join(filter(None, [base, run.get("dataset", "").rpartition("/")[2], "dropaut"]))
+    )
+    listed = list(task.metrics.items())[:2] if run else []
+    data = ModelCardData(
+        model_name=name,
+        license=results.get("license"),
+        library_name="transformers",
+        pipeline_tag=pipeline,
+        base_model=run.get("base_model"),
+        datasets=[run["dataset_id"]] if run.get("dataset_id") else None,
+        tags=["hf_dropaut", "dropout"],
+        eval_results=[
+            EvalResult(
+                task_type=pipeline,
+                dataset_type=scored["dataset_id"] or "custom",
+                dataset_name=scored["dataset"],
+                dataset_split=scored.get("test_split"),
+                dataset_args={"rows": scored["rows"]["test"]} if "rows" in scored else None,
+                metric_type=key,
+                metric_name=metric.title,
+                metric_value=round(results[f"test_{key}"], 4),
+            )
+            for key, metric in listed
+        ]
+        or None,
+    )
+    return ModelCard.from_template(
+        data,
+        template_str=TEMPLATE.read_text(encoding="utf-8"),
+        literal=literal,
+        fenced=fenced,
+        title=name,
+        task=task,
+        architecture=config.model_type,
+        classes=list(config.id2label.values()) if task.names_outputs else [],
+        settings=read_record(config).settings,
+        usage=_usage(pipeline, repo or "path/to/model", needs_package, task.usage(is_image, run.get("pairs", False))),
+        needs_package=needs_package,
+        is_plain=is_plain,
+        max_length=None if is_image or processor.model_max_length > 1e6 else processor.model_max_length,
+        results=results,
+        run=run,
+        scored=scored,
+        methods={
+            title: results["inference"][key] for key, title in _METHODS.items() if key in results.get("inference", {})
+        },
+        rates=results.get("drop_rates") or (drop_rates(model) if named_layers(model) else {}),
+        plots=plots,
+    )
+
+
+def _usage(task: str, source: str, needs_package: bool, arguments: str) -> str:
+    lines = [
+        *["import hf_dropaut  # lets Transformers load this model"] * needs_package,
+        *["from PIL import Image"] * task.startswith("image"),
+        "from transformers import pipeline",
+        "",
+        f'predict = pipeline("{task}", model={json.dumps(source)})',
+        f"print(predict({arguments}))",
+    ]
+    return "\n".join(lines)

@@ -1,0 +1,135 @@
+"""`Task`: all that training, scoring, predicting and the model card ask of a task."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Container, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import transformers as tf
+from torch import Tensor, nn
+
+from hf_dropaut.errors import DropAutError
+
+from ..data.batching import Batch, Examples
+from ..data.files import Table
+from ..data.images import ImageExamples
+from ..data.settings import DataSettings
+from ..data.splits import Reader, Split, Splits, load_splits
+from ..data.text import TextExamples
+
+
+@dataclass(frozen=True)
+class Head:
+    """A task's model for texts or for images: its Auto class, the configs that has, its pipeline and an example."""
+
+    auto_class: Any
+    configs: Container[type]
+    pipeline: str
+    example: str
+
+
+@dataclass(frozen=True)
+class Metric:
+    title: str
+    style: str = ".4f"
+    higher_is_better: bool = False
+
+
+CLASSIFIER_HEADS = {
+    "texts": Head(
+        tf.AutoModelForSequenceClassification,
+        tf.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING,
+        "text-classification",
+        "google-bert/bert-base-uncased",
+    ),
+    "images": Head(
+        tf.AutoModelForImageClassification,
+        tf.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING,
+        "image-classification",
+        "google/vit-base-patch16-224",
+    ),
+}
+
+
+class Task(ABC):
+    name: str  # for --task
+    noun: str  # what its model is called
+    verb: str  # and what that does to its inputs
+    reader = Reader()
+    heads: Mapping[str, Head] = CLASSIFIER_HEADS  # by "texts" or "images"
+    metrics: Mapping[str, Metric]  # the first is the headline
+    loss_metric = "log_loss"  # the one among them that training lowers
+    names_outputs = True  # whether the card lists `id2label`
+    has_classes = False  # one class for each example, which scale vectors and Monte Carlo scores need
+
+    @property
+    def headline(self) -> str:
+        return next(iter(self.metrics))
+
+    def merit(self, scores: Mapping[str, float], metric: str = "accuracy") -> tuple[float, float]:
+        """Higher is better: by `metric`, or by the headline if the task lacks that, and then by the loss."""
+        name = self.loss_metric if metric == "loss" else metric if metric in self.metrics else self.headline
+        return scores[name] if self.metrics[name].higher_is_better else -scores[name], -scores[self.loss_metric]
+
+    def head(self, config: Any, is_image: bool) -> Head:
+        inputs = "images" if is_image else "texts"
+        head = self.heads.get(inputs)
+        if head is None or type(config) not in head.configs:
+            remedy = f"Try {head.example}." if head else "Choose another --task."
+            raise DropAutError(f"The data are {inputs}, which a {config.model_type} model cannot {self.verb}. {remedy}")
+        return head
+
+    @staticmethod
+    def is_saved_as(config: Any, *suffixes: str) -> bool:
+        """A classifier's checkpoint of version 0.1 still names the class that it was fine-tuned from."""
+        return not getattr(config, "problem_type", None) and any(
+            name.endswith(suffixes) for name in config.architectures or ()
+        )
+
+    def recognises(self, config: Any) -> bool:
+        """Whether a saved model is this task's. One that no task recognises is taken for a classifier."""
+        return False
+
+    def suits(self, table: Table, settings: DataSettings) -> bool:
+        """Whether the data leave no doubt that they are for this task. Those that suit none are for classification."""
+        return False
+
+    def splits(self, settings: DataSettings, seed: int) -> Splits:
+        return load_splits(settings, seed, self.reader)
+
+    def examples(self, split: Split, processor: Any, augmentation: Sequence[str]) -> Examples:
+        return (
+            ImageExamples(split, processor, augmentation) if split.columns.is_image else TextExamples(split, processor)
+        )
+
+    def configure(self, config: Any, splits: Splits) -> None:
+        """Adapt a model's config to the data."""
+        config.id2label = dict(enumerate(splits.classes))
+        config.label2id = {name: index for index, name in config.id2label.items()}
+
+    def finish(self, model: Any) -> None:  # noqa: B027
+        """Make a trained model ready for saving."""
+
+    @abstractmethod
+    def loss(self, model: nn.Module, batch: Batch, smoothing: float) -> Tensor:
+        """A mean over the batch."""
+
+    @abstractmethod
+    def measure(self, model: nn.Module, batch: Batch, samples: int) -> Tensor:
+        """A row of figures for each example; by Monte Carlo if `samples` is not 0."""
+
+    @abstractmethod
+    def summarise(self, rows: np.ndarray) -> dict[str, float]:
+        """The metrics, from all the rows of `measure`."""
+
+    @abstractmethod
+    def predict(
+        self, model: Any, processor: Any, inputs: Sequence[Sequence[Any]], samples: int | None, mean: str
+    ) -> Iterator[dict[str, Any]]:
+        """What `predict` gives for each row, with the answer first. `inputs` has one or two columns."""
+
+    def usage(self, is_image: bool, pairs: bool) -> str:
+        """The arguments of a call of the pipeline, for the model card."""
+        text = '{"text": "The first text.", "text_pair": "The second."}' if pairs else '"The text to classify."'
+        return 'Image.new("RGB", (224, 224))' if is_image else f"{text}, truncation=True"

@@ -1,0 +1,96 @@
+"""One class for each text, pair of texts or image."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import datasets
+import evaluate
+import numpy as np
+import torch
+from sklearn.metrics import accuracy_score, f1_score
+from torch import Tensor, nn
+
+from hf_dropaut.batches import class_scores, logits_of, run
+from hf_dropaut.inference import mc_predict
+
+from ..data.batching import Batch
+from ..data.processors import encode
+from ..data.splits import Splits
+from .base import Metric, Task
+
+CALIBRATION_BINS = 15
+_COLUMNS = {"predictions": "int32", "references": "int32", "confidences": "float64", "losses": "float64"}
+_METRICS = {
+    "accuracy": Metric("Accuracy", ".2%", higher_is_better=True),
+    "f1": Metric("Macro-F1", higher_is_better=True),
+    "log_loss": Metric("Log-loss"),
+    "calibration_error": Metric("Calibration error"),
+}
+
+
+class ClassificationMetrics(evaluate.Metric):
+    """Defined here because `evaluate.load` needs the Hub."""
+
+    def _info(self) -> evaluate.MetricInfo:
+        return evaluate.MetricInfo(
+            description="Accuracy, macro-F1, log-loss and expected calibration error.",
+            citation="",
+            features=datasets.Features({name: datasets.Value(dtype) for name, dtype in _COLUMNS.items()}),
+        )
+
+    def _compute(self, predictions: Any, references: Any, confidences: Any, losses: Any) -> dict[str, float]:
+        confidences, correct = np.asarray(confidences), np.equal(predictions, references)
+        bins = np.minimum((np.nan_to_num(confidences) * CALIBRATION_BINS).astype(int), CALIBRATION_BINS - 1)
+        return {
+            "accuracy": float(accuracy_score(references, predictions)),
+            "f1": float(f1_score(references, predictions, average="macro", zero_division=0)),
+            "log_loss": float(np.mean(losses)),
+            "calibration_error": float(np.abs(np.bincount(bins, confidences - correct)).sum() / len(correct)),
+        }
+
+
+class Classification(Task):
+    name, noun, verb = "classification", "classifier", "classify"
+    metrics, has_classes = _METRICS, True
+
+    def configure(self, config: Any, splits: Splits) -> None:
+        super().configure(config, splits)
+        config.problem_type = "single_label_classification"
+
+    def loss(self, model: nn.Module, batch: Batch, smoothing: float) -> Tensor:
+        scores = _scores(model, batch)
+        return nn.functional.cross_entropy(scores, batch["labels"].to(scores.device), label_smoothing=smoothing)
+
+    def measure(self, model: nn.Module, batch: Batch, samples: int) -> Tensor:
+        if samples:
+            log_p = mc_predict(model, batch, samples=samples).probabilities.clamp_min(1e-30).log().cpu().double()
+        else:
+            log_p = _scores(model, batch).log_softmax(-1).cpu().double()
+        best, labels = log_p.max(-1), batch["labels"]
+        return torch.stack((best.indices, labels, best.values.exp(), -log_p.gather(1, labels[:, None])[:, 0]), 1)
+
+    def summarise(self, rows: np.ndarray) -> dict[str, float]:
+        columns = {name: rows[:, index].astype(dtype) for index, (name, dtype) in enumerate(_COLUMNS.items())}
+        return ClassificationMetrics(keep_in_memory=True, seed=0).compute(**columns)
+
+    def predict(
+        self, model: Any, processor: Any, inputs: Sequence[Sequence[Any]], samples: int | None, mean: str
+    ) -> Iterator[dict[str, Any]]:
+        batch = encode(model.config, processor, inputs)
+        if samples is None:
+            probabilities, extra = _scores(model, batch).detach().softmax(-1), {}
+        else:
+            extra = dict(vars(mc_predict(model, batch, samples=samples, mean=mean)))
+            probabilities = extra.pop("probabilities")
+        for row, values in enumerate(probabilities.tolist()):
+            by_label = {model.config.id2label.get(index, str(index)): value for index, value in enumerate(values)}
+            label = max(by_label, key=by_label.__getitem__)
+            uncertainties = {key: float(value[row]) for key, value in extra.items()}
+            yield {"label": label, "score": by_label[label], **uncertainties, "probabilities": by_label}
+
+
+def _scores(model: nn.Module, batch: Any) -> Tensor:
+    return class_scores(logits_of(run(model, batch)[0]))
+
+
+TASK = Classification()

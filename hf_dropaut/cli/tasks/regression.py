@@ -1,0 +1,134 @@
+"""One number for each text, pair of texts or image.
+
+The model trains on standardised targets, so that prices and probabilities need the same learning rate. The mean and
+the deviation are folded into its last layer at the end. Until then its config holds them.
+"""
+
+import warnings
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from scipy import stats
+from torch import Tensor, nn
+
+from hf_dropaut.batches import logits_of, run, unwrap
+from hf_dropaut.errors import DropAutError
+from hf_dropaut.inference.monte_carlo import sampled_logits
+
+from ..data.batching import Batch
+from ..data.cells import as_number
+from ..data.columns import Columns, sample_of
+from ..data.files import Table
+from ..data.processors import encode
+from ..data.settings import DataSettings
+from ..data.splits import Reader, Splits
+from .base import Metric, Task
+
+PROBLEM = "regression"
+
+
+class _Numbers(Reader):
+    def classes(self, table: Table, columns: Columns) -> list[str]:
+        return []
+
+    def labels(self, table: Table, columns: Columns, classes: list[str]) -> np.ndarray:
+        targets = np.empty(len(table.rows), np.float32)
+        for row, value in enumerate(table.values(columns.label)):
+            try:
+                targets[row] = as_number(value)
+            except DropAutError as error:
+                raise DropAutError(f"{table.where(row)}: {error}") from None
+        others = targets[:-1].astype(np.float64)
+        if len(others) > 2 and abs(targets[-1]) > 2 * np.abs(others).max() and np.isclose(targets[-1], others.sum()):
+            raise DropAutError(f"{table.where(len(others))}: this is the sum of the other rows. Delete the total.")
+        return targets
+
+
+class Regression(Task):
+    name, noun, verb, reader, loss_metric = PROBLEM, "regression model", "score", _Numbers(), "mse"
+    names_outputs = False
+    metrics = {
+        "rmse": Metric("RMSE", ".4g"),
+        "mae": Metric("MAE", ".4g"),
+        "pearson": Metric("Pearson", higher_is_better=True),
+        "spearman": Metric("Spearman", higher_is_better=True),
+        "mse": Metric("MSE", ".4g"),
+    }
+
+    def recognises(self, config: Any) -> bool:
+        return getattr(config, "problem_type", None) == PROBLEM
+
+    def suits(self, table: Table, settings: DataSettings) -> bool:
+        """Whole numbers may be classes, and one fraction among them may be a slip."""
+        cells = sample_of(table)[self.reader.columns(table, settings).label]
+        numbers = [as_number(cell) for cell in cells if cell not in (None, "")]
+        return len(set(numbers)) > 2 and sum(number % 1 != 0 for number in numbers) > max(1, len(numbers) / 10)
+
+    def configure(self, config: Any, splits: Splits) -> None:
+        if not self.recognises(config):  # a head that has been trained already has its scale
+            targets = splits.train.labels.astype(np.float64)
+            config.target_scale = [float(targets.mean()), float(targets.std()) or 1.0]
+        config.id2label, config.label2id, config.problem_type = {0: "value"}, {"value": 0}, PROBLEM
+
+    @torch.no_grad()
+    def finish(self, model: Any) -> None:
+        head = [layer for layer in model.modules() if isinstance(layer, nn.Linear) and layer.out_features == 1][-1]
+        mean, deviation = _scale(model)
+        head.weight.mul_(deviation)
+        if head.bias is not None:
+            head.bias.mul_(deviation).add_(mean)
+        vars(model.config).pop("target_scale", None)
+
+    def loss(self, model: nn.Module, batch: Batch, smoothing: float) -> Tensor:
+        values = _values(model, logits_of(run(model, batch)[0]))
+        return ((values - batch["labels"].to(values.device)) / _scale(model)[1]).square().mean()
+
+    def measure(self, model: nn.Module, batch: Batch, samples: int) -> Tensor:
+        return torch.stack([_values(model, logits_of(run(model, batch)[0])).cpu(), batch["labels"]], 1).double()
+
+    def summarise(self, rows: np.ndarray) -> dict[str, float]:
+        errors = rows[:, 0] - rows[:, 1]
+        with warnings.catch_warnings(action="ignore"):  # a constant has no correlation, which counts as 0
+            pearson, spearman = (
+                np.nan_to_num(np.corrcoef(pair.T)[0, 1]) for pair in (rows, stats.rankdata(rows, axis=0))
+            )
+        mse = float(np.mean(errors**2))
+        return {
+            "rmse": mse**0.5,
+            "mae": float(np.abs(errors).mean()),
+            "pearson": float(pearson),
+            "spearman": float(spearman),
+            "mse": mse,
+        }
+
+    def predict(
+        self, model: Any, processor: Any, inputs: Sequence[Sequence[Any]], samples: int | None, mean: str
+    ) -> Iterator[dict[str, Any]]:
+        batch = encode(model.config, processor, inputs)
+        if samples is None:
+            yield from ({"value": value} for value in _values(model, logits_of(run(model, batch)[0])).tolist())
+            return
+        values = torch.stack([_values(model, logits) for logits in sampled_logits(model, batch, samples)])
+        for value, deviation in zip(values.mean(0).tolist(), values.std(0, correction=0).tolist(), strict=True):
+            yield {"value": value, "standard_deviation": deviation}
+
+    def usage(self, is_image: bool, pairs: bool) -> str:
+        return super().usage(is_image, pairs) + ', function_to_apply="none"'
+
+
+def _scale(model: nn.Module) -> tuple[float, float]:
+    """A last layer without a bias, such as GPT-2's, could not take the mean in."""
+    inner: Any = unwrap(model)
+    mean, deviation = getattr(inner.config, "target_scale", (0.0, 1.0))
+    is_unbiased = getattr(getattr(inner, "score", None), "bias", True) is None
+    return (0.0, (mean**2 + deviation**2) ** 0.5) if is_unbiased else (mean, deviation)
+
+
+def _values(model: nn.Module, logits: Tensor) -> Tensor:
+    mean, deviation = _scale(model)
+    return logits[:, 0].float() * deviation + mean
+
+
+TASK = Regression()

@@ -1,0 +1,196 @@
+"""One tag for each word, as in named-entity recognition. A word's first token stands for it."""
+
+import itertools
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+import transformers as tf
+from datasets import ClassLabel
+from torch import Tensor, nn
+from torch.nn.functional import cross_entropy
+
+from hf_dropaut.batches import IGNORED_LABEL, logits_of, run
+from hf_dropaut.errors import DropAutError, brief
+from hf_dropaut.inference import mc_predict
+
+from ..data.batching import Batch, Examples
+from ..data.cells import as_list, as_words
+from ..data.columns import Columns, column_names, find_column, listed, sample_of
+from ..data.files import Table
+from ..data.processors import encode
+from ..data.settings import DataSettings
+from ..data.splits import Reader, Split, Splits
+from ..data.text import TextExamples
+from .base import Head, Metric, Task
+
+_WORDS, _TAGS = ("tokens", "words", "text", "sentence"), ("ner_tags", "labels", "label", "tags")
+
+
+class _Tags(Reader):
+    """Two columns, each of lists or of items with spaces between them."""
+
+    def columns(self, table: Table, settings: DataSettings) -> Columns:
+        by_key = {name.casefold(): name for name in column_names(table)}
+        words = settings.text_column or next((by_key[key] for key in _WORDS if key in by_key), None)
+        others = [name for name in by_key.values() if name.casefold().endswith("tags")]
+        tags = settings.label_column or next(
+            (by_key[key] for key in _TAGS if key in by_key), len(others) == 1 and others[0]
+        )
+        if not (words and tags):
+            raise DropAutError(
+                f"{table.origin}: cannot tell the words and the tags among {listed(column_names(table))}. "
+                "Name them with --text_column and --label_column."
+            )
+        return Columns(find_column(table, tags), (find_column(table, words),), is_image=False, are_words=True)
+
+    def classes(self, table: Table, columns: Columns) -> list[str]:
+        feature = table.rows.features[columns.label]
+        if isinstance(named := getattr(feature, "feature", None), ClassLabel):
+            return list(named.names)
+        names = {tag for value in table.values(columns.label) for tag in as_words(value)}
+        if len(names) < 2:
+            raise DropAutError(
+                f"{table.origin}: column {columns.label!r} has fewer than two tags. Check --label_column."
+            )
+        return sorted(names, key=lambda name: (name != "O", int(name) if name.isdigit() else -1, name[2:], name))
+
+    def labels(self, table: Table, columns: Columns, classes: list[str]) -> np.ndarray:
+        ids, feature = {name: index for index, name in enumerate(classes)}, table.rows.features[columns.label]
+        labels = np.empty(len(table.rows), object)
+        for row, (text, value) in enumerate(
+            zip(table.values(columns.inputs[0]), table.values(columns.label), strict=True)
+        ):
+            count, tags = len(as_words(text)), as_words(value, feature)
+            if count != len(tags):
+                raise DropAutError(
+                    f"{table.where(row)}: it has {count} words and {len(tags)} tags. Give each word one."
+                )
+            for tag in set(tags) - ids.keys():
+                raise DropAutError(
+                    f"{table.where(row)}: the tag {brief(tag, 40)!r} never occurs in the training data. "
+                    "Correct it, or add training examples of it."
+                )
+            labels[row] = np.array([ids[tag] for tag in tags], np.int32)
+        return labels
+
+
+def _first_tokens(encoding: Any, words: Sequence[str]) -> list[int | None]:
+    """For the words joined by spaces. None for a word that has no token, as past the length limit."""
+    starts = itertools.accumulate((len(word) + 1 for word in words), initial=0)
+    tokens = (
+        (encoding.char_to_token(start + i) for i in range(len(word)))
+        for start, word in zip(starts, words, strict=False)
+    )
+    return [next((token for token in found if token is not None), None) for found in tokens]
+
+
+class _Examples(TextExamples):
+    @staticmethod
+    def _token_labels(encoded: Any, cells: list[Any], labels: np.ndarray) -> dict[str, Any]:
+        rows = []
+        for encoding, cell, tags in zip(encoded.encodings, cells, labels, strict=True):
+            by_token = dict(zip(_first_tokens(encoding, as_words(cell)), tags.tolist(), strict=True))
+            rows.append([by_token.get(token, IGNORED_LABEL) for token in range(len(encoding.ids))])
+        return {"labels": rows}
+
+
+def spans(tags: Sequence[str]) -> set[tuple[int, int, str]]:
+    """The entities in BIO or BIOES tags, as CoNLL's script reads them. Any other tag is an entity of one word."""
+    found: list[tuple[int, int, str]] = []
+    is_open = False
+    for position, tag in enumerate(tags):
+        mark, kind = (tag[0], tag[2:]) if re.match("[BIESLU]-", tag) else ("S", tag)
+        if is_open and mark in "IEL" and found[-1][2] == kind:
+            found[-1] = (found[-1][0], position, kind)
+        elif tag != "O":
+            found.append((position, position, kind))
+        is_open = mark in "BI"
+    return set(found)
+
+
+class TokenClassification(Task):
+    name, noun, verb, reader = "token-classification", "token classifier", "tag", _Tags()
+    heads = {
+        "texts": Head(
+            tf.AutoModelForTokenClassification,
+            tf.MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING,
+            name,
+            "google-bert/bert-base-cased",
+        )
+    }
+    metrics = {
+        "f1": Metric("Entity F1", higher_is_better=True),
+        "precision": Metric("Precision", higher_is_better=True),
+        "recall": Metric("Recall", higher_is_better=True),
+        "word_accuracy": Metric("Word accuracy", ".2%", higher_is_better=True),
+        "log_loss": Metric("Log-loss"),
+    }
+
+    def recognises(self, config: Any) -> bool:
+        return self.is_saved_as(config, "ForTokenClassification")
+
+    def suits(self, table: Table, settings: DataSettings) -> bool:
+        columns, sample = self.reader.columns(table, settings), sample_of(table)
+        return all(as_list(cell) is not None for name in (columns.label, *columns.inputs) for cell in sample[name])
+
+    def configure(self, config: Any, splits: Splits) -> None:
+        super().configure(config, splits)
+        config.problem_type = None
+
+    def examples(self, split: Split, processor: Any, augmentation: Sequence[str]) -> Examples:
+        return _Examples(split, processor)
+
+    def loss(self, model: nn.Module, batch: Batch, smoothing: float) -> Tensor:
+        scores = _scores(model, batch)
+        labels = batch["labels"].to(scores.device).flatten()
+        total = cross_entropy(scores.flatten(0, 1), labels, reduction="sum", label_smoothing=smoothing)
+        return total / (labels != IGNORED_LABEL).sum().clamp_min(1)
+
+    def measure(self, model: Any, batch: Batch, samples: int) -> Tensor:
+        rows = []
+        for scores, labels in zip(_scores(model, batch).cpu(), batch["labels"], strict=True):
+            scores, labels = scores[labels != IGNORED_LABEL], labels[labels != IGNORED_LABEL]
+            found, true = (
+                spans([model.config.id2label[i] for i in ids.tolist()]) for ids in (scores.argmax(-1), labels)
+            )
+            loss, correct = cross_entropy(scores, labels, reduction="sum"), (scores.argmax(-1) == labels).sum()
+            rows.append([float(loss), int(correct), len(labels), len(found & true), len(found), len(true)])
+        return torch.tensor(rows, dtype=torch.float64)
+
+    def summarise(self, rows: np.ndarray) -> dict[str, float]:
+        loss, correct, words, matched, found, true = rows.sum(0).tolist()
+        return {
+            "f1": 2 * matched / max(found + true, 1),
+            "precision": matched / max(found, 1),
+            "recall": matched / max(true, 1),
+            "word_accuracy": correct / max(words, 1),
+            "log_loss": loss / max(words, 1),
+        }
+
+    def predict(
+        self, model: Any, processor: Any, inputs: Sequence[Sequence[Any]], samples: int | None, mean: str
+    ) -> Iterator[dict[str, Any]]:
+        texts = list(map(as_words, inputs[0]))
+        batch = encode(model.config, processor, [list(map(" ".join, texts))])
+        extra = {} if samples is None else dict(vars(mc_predict(model, batch, samples=samples, mean=mean)))
+        best = (extra.pop("probabilities") if extra else _scores(model, batch).softmax(-1)).max(-1)
+        for row, words in enumerate(texts):
+            tokens = _first_tokens(batch.encodings[row], words)
+            figures = {"tags": [model.config.id2label[index] for index in best.indices[row].tolist()]}
+            figures |= {name: values[row].tolist() for name, values in ({"scores": best.values} | extra).items()}
+            yield {name: [None if t is None else values[t] for t in tokens] for name, values in figures.items()} | {
+                "words": words
+            }
+
+    def usage(self, is_image: bool, pairs: bool) -> str:
+        return '"The text to tag."'
+
+
+def _scores(model: nn.Module, batch: Any) -> Tensor:
+    return logits_of(run(model, batch)[0]).float()
+
+
+TASK = TokenClassification()

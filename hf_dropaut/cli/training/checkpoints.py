@@ -1,0 +1,192 @@
+"""Checkpoints that are either whole or absent."""
+
+import json
+import os
+import re
+import shutil
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from accelerate.utils import load
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from accelerate import Accelerator
+from hf_dropaut.errors import DropAutError
+
+from .. import migrations
+from ..reporting.ownership import follow_umask
+
+FORMAT_VERSION = 2
+PARTIAL = ".partial"
+_PROGRESS, _BEST = "progress.json", "best.safetensors"
+_NAME, _ATTEMPT = re.compile(r"checkpoint-(\d+)"), re.compile(r"unfinished-(\d+)")
+
+
+@dataclass
+class Progress:
+    """What a run knows besides its tensors. The step decides the data position."""
+
+    step: int = 0
+    seconds: float = 0.0
+    steering: dict[str, Any] = field(default_factory=dict)  # the controller's state
+    best: dict[str, float] | None = None  # the entry of `validation` whose weights are kept
+    validation: list[dict[str, float]] = field(default_factory=list)
+    rates: list[dict[str, Any]] = field(default_factory=list)
+
+    def best_metrics(self) -> dict[str, float]:
+        return {name: value for name, value in (self.best or {}).items() if name not in ("step", "epoch")}
+
+
+def checkpoints_in(folder: Path) -> list[Path]:
+    """Ours, oldest first. Other programs use the same names."""
+    found = {int(match[1]): path for path in folder.glob("checkpoint-*") if (match := _NAME.fullmatch(path.name))}
+    return [
+        found[step] for step in sorted(found) if (found[step] / _PROGRESS).is_file() and (found[step] / _BEST).is_file()
+    ]
+
+
+def attempts_in(folder: Path) -> list[Path]:
+    """The folders of runs that began while `folder` held another's work, oldest first."""
+    found = {int(match[1]): path for path in folder.glob("unfinished-*") if (match := _ATTEMPT.fullmatch(path.name))}
+    return [found[number] for number in sorted(found) if checkpoints_in(found[number])]
+
+
+def work_folder(folder: Path, resumed: Path | None, *, is_finished: bool) -> Path:
+    """Where a run's checkpoints go. Whatever `folder` holds stays as it is until the run is whole."""
+    home = resumed and resumed.resolve().parent
+    for attempt in attempts_in(folder):
+        if attempt.resolve() == home:
+            return attempt
+    others = set(folder.glob("checkpoint-*")) - set(checkpoints_in(folder) if home == folder.resolve() else ())
+    if not (is_finished or others or attempts_in(folder)):
+        return folder
+    numbers = (int(match[1]) for path in folder.iterdir() if (match := _ATTEMPT.fullmatch(path.name)))
+    return folder / f"unfinished-{max(numbers, default=0) + 1}"
+
+
+def promote(work: Path, folder: Path, inner: str) -> None:
+    """The run is whole: its checkpoints replace those of earlier runs, also in the subfolder `inner`."""
+    for place in [place for place in (*attempts_in(folder), folder) if place != work]:
+        for checkpoint in (*checkpoints_in(place / inner), *checkpoints_in(place)):
+            remove(checkpoint)
+    for checkpoint in (*checkpoints_in(work / inner), *checkpoints_in(work)):
+        if not (target := folder / checkpoint.relative_to(work)).exists():
+            target.parent.mkdir(exist_ok=True)
+            checkpoint.rename(target)
+        elif work != folder:  # another program's checkpoint has that name
+            remove(checkpoint)
+    for place in folder.glob("unfinished-*"):
+        for empty in (place / inner, place) if _ATTEMPT.fullmatch(place.name) else ():
+            with suppress(OSError):
+                empty.rmdir()
+
+
+def find_checkpoint(request: str | None, output_dir: Path) -> Path | None:
+    """What --resume_from_checkpoint names. "latest" may find nothing, so that one command both starts and resumes."""
+    if request is None:
+        return None
+    if request.lower() in ("latest", "true"):
+        return _latest(output_dir)
+    path = Path(request)
+    if found := path if (path / _PROGRESS).is_file() else _latest(path):
+        return found
+    if path.resolve() == output_dir.resolve():
+        return None
+    raise DropAutError(
+        f"--resume_from_checkpoint {request} holds no checkpoint. Give a checkpoint-N folder, or latest."
+    )
+
+
+def _latest(folder: Path) -> Path | None:
+    return next(reversed(checkpoints_in([folder, *attempts_in(folder)][-1])), None)
+
+
+def _read(checkpoint: Path) -> dict[str, Any]:
+    try:
+        saved = json.loads((checkpoint / _PROGRESS).read_text(encoding="utf-8"))
+    except (OSError, ValueError) as error:
+        raise DropAutError(f"{checkpoint} is damaged ({error}). Resume from an earlier checkpoint.") from None
+    if saved["format_version"] > FORMAT_VERSION:
+        raise DropAutError(f"{checkpoint} has the newer format version {saved['format_version']}. Upgrade hf_dropaut.")
+    return migrations.checkpoint_of_format_1(saved) if saved["format_version"] == 1 else saved
+
+
+def flags_of(checkpoint: Path) -> dict[str, Any]:
+    return {name.removeprefix("--"): value for name, value in _read(checkpoint)["identity"].items()}
+
+
+def read_progress(checkpoint: Path, identity: dict[str, Any]) -> Progress:
+    """The checkpoint's progress, if it was made by a run with the same `identity`."""
+    saved = _read(checkpoint)
+    for name, then in saved["identity"].items():
+        if name in identity and identity[name] != then:
+            raise DropAutError(
+                f"{checkpoint} was made with {name} = {then}, but this run has {identity[name]}. "
+                "Resume with the original flags and data, or start again with --overwrite_output_dir."
+            )
+    return Progress(**saved["progress"])
+
+
+def remove(folder: Path) -> None:
+    """Rename first, so that no half-deleted checkpoint is ever seen."""
+    doomed = folder.with_name(".deleted")
+    shutil.rmtree(doomed, ignore_errors=True)
+    shutil.rmtree(folder.rename(doomed))
+
+
+def flush(folder: Path) -> None:
+    for path in folder.rglob("*"):
+        if path.is_file():
+            with path.open("rb+") as file:
+                os.fsync(file.fileno())
+
+
+@dataclass
+class Checkpoints:
+    accelerator: Accelerator
+    folder: Path
+    identity: dict[str, Any]
+    keep: int
+
+    def save(self, progress: Progress, best_weights: dict[str, Tensor], *companions: Any) -> Path:
+        """Write weights, levels, optimiser, schedule and each process's random state aside, then rename.
+
+        The `companions`, a config and a processor, make the checkpoint load as a model.
+        """
+        partial, final = self.folder / PARTIAL, self.folder / f"checkpoint-{progress.step}"
+        if self.accelerator.is_main_process:
+            shutil.rmtree(partial, ignore_errors=True)
+        self.accelerator.wait_for_everyone()
+        self.accelerator.save_state(str(partial))
+        self.accelerator.wait_for_everyone()
+        if self.accelerator.is_main_process:
+            for companion in companions:
+                companion.save_pretrained(partial)
+            save_file(best_weights, partial / _BEST)
+            state = {"format_version": FORMAT_VERSION, "identity": self.identity, "progress": asdict(progress)}
+            (partial / _PROGRESS).write_text(json.dumps(state), encoding="utf-8")
+            follow_umask(partial)
+            flush(partial)
+            if final in checkpoints_in(self.folder):
+                remove(final)
+            partial.rename(final)
+            # Later steps than this one are left from before a resume, and "latest" must not find them.
+            found = checkpoints_in(self.folder)
+            position = found.index(final) + 1
+            for stale in found[:position][: -self.keep] + found[position:]:
+                remove(stale)
+        self.accelerator.wait_for_everyone()
+        return final
+
+    def load(self, checkpoint: Path) -> dict[str, Tensor]:
+        """Restore the training state, and return the best epoch's weights."""
+        try:
+            load(checkpoint / f"random_states_{self.accelerator.process_index}.pkl")  # Accelerate ignores a failure
+            self.accelerator.load_state(str(checkpoint))
+            return load_file(checkpoint / _BEST)
+        except Exception as error:
+            cause = f"{type(error).__name__}: {str(error)[:200]}"
+            raise DropAutError(f"{checkpoint} is damaged ({cause}). Resume from an earlier checkpoint.") from error

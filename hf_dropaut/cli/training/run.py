@@ -1,0 +1,172 @@
+"""`train`: one run, from settings to a finished folder."""
+
+import hashlib
+import json
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import yaml
+
+from accelerate import Accelerator
+from hf_dropaut.errors import DropAutError
+
+from ..data.report import describe_reading, rows_of
+from ..data.sources import DIGITS
+from ..data.splits import Splits
+from ..reporting.folders import HISTORY_FILE, RESULTS_FILE, check_replaceable, check_run_folder
+from ..reporting.hub import ensure_repo
+from ..reporting.ownership import check_not_replaced
+from ..reporting.sharing import push
+from .arguments import PATHS, RECIPE_FILE, is_local, public_command, resolved_recipe
+from .checkpoints import (
+    Checkpoints,
+    Progress,
+    attempts_in,
+    checkpoints_in,
+    find_checkpoint,
+    flags_of,
+    promote,
+    work_folder,
+)
+from .finish import final_scores, fit_once, write_run
+from .fit import RETRAIN, fit, start_accelerator
+from .settings import TrainSettings, split_commas
+from .setup import Data, Setup, set_up
+
+# These can change on resuming without changing the trained weights.
+_FREE_ON_RESUME = (
+    *PATHS,
+    "per_device_eval_batch_size",
+    "gradient_checkpointing",
+    "no_scale_vectors",
+    "scale_method",
+    "mc_samples",
+    "hub_dataset_id",
+    "license",
+)
+
+
+def train(settings: TrainSettings) -> dict[str, Any] | None:
+    """Train, score and save. The main process returns the contents of results.json, and the others None."""
+    settings.check()
+    if settings.output_dir is None:
+        raise DropAutError("Say where the model should go with --output_dir.")
+    folder = Path(settings.output_dir)
+    checkpoint = find_checkpoint(settings.resume_from_checkpoint, folder)
+    settings = settings.continuing(flags_of(checkpoint)) if checkpoint else settings
+    _check_output_dir(folder, overwrite=settings.overwrite_output_dir, resume=bool(settings.resume_from_checkpoint))
+    check_not_replaced(folder, [getattr(settings, name) for name in PATHS], settings.model_name_or_path)
+    work = work_folder(folder, checkpoint, is_finished=(folder / RESULTS_FILE).exists())
+    accelerator = start_accelerator(folder, settings.mixed_precision, split_commas(settings.report_to) or ())
+    repo = settings.hub_model_id or folder.resolve().name
+    if settings.push_to_hub and accelerator.is_main_process:
+        ensure_repo(repo, private=settings.hub_private_repo)
+
+    with accelerator.main_process_first():  # the others then read its cache
+        setup = set_up(settings)
+    is_inferred, data, settings = settings.task is None, setup.data, replace(settings, task=setup.data.task.name)
+    recipe = resolved_recipe(settings)
+    identity = _identity(recipe, data, accelerator.num_processes)
+    recipe_text = yaml.safe_dump(recipe, sort_keys=False, allow_unicode=True)
+    check_run_folder(folder, data.processor, RECIPE_FILE)
+    given = Path(settings.recipe or "")
+    if given.is_file() and given.read_bytes() != recipe_text.encode() and not checkpoint:
+        check_not_replaced(folder, [settings.recipe])
+    if accelerator.is_main_process:
+        _report(setup, is_inferred=is_inferred)
+
+    def on_start() -> None:
+        work.mkdir(parents=True, exist_ok=True)
+        accelerator.init_trackers("logs", {name: str(value) for name, value in identity.items()})
+
+    checkpoints = Checkpoints(accelerator, work, identity, settings.save_total_limit)
+    loop, progress = fit(accelerator, setup, settings, checkpoints, resume=checkpoint, on_start=on_start)
+    model = loop.model
+
+    size, method = settings.eval_batch_size, settings.scale_method
+    has_vectors = data.task.has_classes and not settings.no_scale_vectors
+    scale_vectors = fit_once(model, data, size, settings.seed, method=method) if has_vectors else None
+    results = final_scores(model, data, size, settings.mc_samples, settings.seed)
+    if setup.all_data:  # the retrained model has seen the validation data
+        results |= {f"validation_{name}": value for name, value in progress.best_metrics().items()}
+    results |= {"scale_vectors": scale_vectors, "run": _describe(settings, setup.splits, progress, accelerator)}
+    accelerator.log({name: value for name, value in results.items() if isinstance(value, float)}, step=progress.step)
+    accelerator.end_training()
+    if not accelerator.is_main_process:
+        return None
+    history = {"losses": progress.steering["history"]}
+    history |= {name: getattr(progress, name) for name in ("validation", "rates", "best")}
+    results |= {"license": settings.license} if settings.license else {}
+    write_run(
+        folder, model, data, results, {RECIPE_FILE: recipe_text, HISTORY_FILE: json.dumps(history)}, history, size
+    )
+    promote(work, folder, RETRAIN)
+    if settings.push_to_hub:
+        results["url"] = push(folder, repo, private=settings.hub_private_repo)
+    return results
+
+
+def _check_output_dir(folder: Path, *, overwrite: bool, resume: bool) -> None:
+    is_unfinished = attempts_in(folder) or (checkpoints_in(folder) and not (folder / RESULTS_FILE).exists())
+    if is_unfinished and not (overwrite or resume):
+        raise DropAutError(
+            f"{folder} holds an unfinished run. Go on with --resume_from_checkpoint latest, "
+            "or start again with --overwrite_output_dir."
+        )
+    check_replaceable(folder, overwrite=overwrite or bool(is_unfinished))
+
+
+def _report(setup: Setup, *, is_inferred: bool) -> None:
+    data = setup.data
+    print(f"Task: {data.task.name}" + " (inferred from the data; --task chooses another)" * is_inferred)
+    examples = {"train": data.train, "validation": data.validation, "test": data.test}
+    for line in describe_reading(setup.splits, examples, getattr(data.processor, "model_max_length", None)):
+        print(line, flush=True)
+
+
+def _identity(recipe: dict[str, Any], data: Data, processes: int) -> dict[str, Any]:
+    """What must be the same for a checkpoint to be resumed."""
+    digest = hashlib.sha256(json.dumps(data.classes).encode())
+    for part in (data.train, data.validation):
+        labels = np.concatenate([[], *part.labels]) if part.labels.dtype == object else part.labels
+        digest.update(labels.tobytes() + (b"" if part.lengths is None else part.lengths.tobytes()))
+    flags = {f"--{name}": value for name, value in recipe.items() if name not in _FREE_ON_RESUME}
+    return flags | {"the number of processes": processes, "a data checksum": digest.hexdigest()[:12]}
+
+
+def _describe(settings: TrainSettings, splits: Splits, progress: Progress, accelerator: Accelerator) -> dict[str, Any]:
+    """The facts for the card. No local path goes in, since results.json is uploaded with the model."""
+    assert progress.best is not None
+    return {
+        **describe_data(
+            str(settings.dataset_name or settings.train_file), settings.hub_dataset_id, splits, settings.seed
+        ),
+        "task": settings.task,
+        "lora": settings.lora,
+        "command": public_command(settings),
+        "base_model": None if is_local(settings.model_name_or_path) else settings.model_name_or_path,
+        "pretrained": settings.model_name_or_path is not None,
+        "best_epoch": progress.best["epoch"],
+        "epochs": progress.validation[-1]["epoch"],
+        "retrained": settings.retrain_on_all,
+        "steps": progress.step,
+        "train_seconds": round(progress.seconds, 1),
+        "processes": accelerator.num_processes,
+        "device": accelerator.device.type,
+    }
+
+
+def describe_data(source: str, hub_id: str | None, splits: Splits, seed: int) -> dict[str, Any]:
+    hub_id = hub_id or (None if is_local(source) or source == DIGITS else source)
+    return {
+        "dataset": hub_id or Path(source).resolve().name,
+        "dataset_id": hub_id,
+        "pairs": len(splits.train.columns.inputs) == 2,
+        "examples": {name: len(getattr(splits, name)) for name in ("train", "validation", "test")},
+        "rows": {name: rows_of(splits, name) for name in splits.parts()},
+        "test_split": splits.test.table.split if splits.test.table is not splits.train.table else "train",
+        "columns": list(splits.train.columns.inputs),
+        "seed": seed,
+    }

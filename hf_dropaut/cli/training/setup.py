@@ -1,0 +1,112 @@
+"""The one set-up of a run, which every command shares: its task, its data, and its model."""
+
+import copy
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from transformers import CONFIG_MAPPING, AutoConfig
+
+from hf_dropaut.errors import DropAutError
+from hf_dropaut.inference import export_plain
+from hf_dropaut.layers.config import DropAutConfig
+from hf_dropaut.patching.configs import PatchedConfig, read_record
+from hf_dropaut.patching.patch import patch_model
+
+from ..data.batching import Examples
+from ..data.processors import image_processor, loading, text_processor
+from ..data.settings import DataSettings
+from ..data.splits import Splits, with_validation_in_train
+from ..tasks import Task, classification, infer_task, task_named
+from .lora import with_adapters
+from .settings import ModelSettings, TrainSettings
+
+
+@dataclass(frozen=True)
+class Data:
+    task: Task
+    train: Examples
+    validation: Examples
+    test: Examples
+    classes: list[str]
+    processor: Any  # a tokenizer or an image processor
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What does not depend on the dropout or on the optimiser."""
+
+    source: ModelSettings
+    config: Any
+    splits: Splits
+    data: Data
+    all_data: Data | None  # with the validation examples in `train`, for retraining
+
+
+def task_of(settings: TrainSettings) -> Task:
+    return infer_task(settings.only(DataSettings)) if settings.task is None else task_named(settings.task)
+
+
+def set_up(settings: TrainSettings) -> Setup:
+    task, source, reading = task_of(settings), settings.only(ModelSettings), settings.only(DataSettings)
+    config, splits, name = _build_config(source), task.splits(reading, settings.seed), source.model_name_or_path
+    task.head(config, splits.train.columns.is_image)
+    if splits.train.columns.is_image:
+        processor = image_processor(name, config, splits.train, normalize=not reading.no_image_normalization)
+    else:
+        processor = text_processor(name, config, splits.train, clean=reading.clean_text, max_length=reading.max_length)
+    task.configure(config, splits)
+    everything = with_validation_in_train(splits) if settings.retrain_on_all else None
+    all_data = prepare_data(reading, everything, processor, task) if everything else None
+    return Setup(source, config, splits, prepare_data(reading, splits, processor, task), all_data)
+
+
+def prepare_data(settings: DataSettings, splits: Splits, processor: Any, task: Task = classification.TASK) -> Data:
+    parts = (splits.train, splits.validation, splits.test)
+    train, validation, test = (task.examples(part, processor, settings.augmentation or ()) for part in parts)
+    return Data(task, train, validation, test, splits.classes, processor)
+
+
+def _build_config(source: ModelSettings) -> Any:
+    name = source.model_name_or_path or f"--model_type {source.model_type}"
+    if source.model_type and source.model_type not in CONFIG_MAPPING:
+        raise DropAutError(f"{name} is unknown. Use a Transformers model type, such as bert or vit.")
+    overrides = source.overrides()
+    with loading(name):
+        config = AutoConfig.for_model(source.model_type) if source.model_type else AutoConfig.from_pretrained(name)
+        for key in overrides:
+            if not hasattr(config, key):
+                raise DropAutError(f"--config_overrides: {type(config).__name__} has no setting {key!r}.")
+        if source.model_type:
+            return AutoConfig.for_model(source.model_type, architectures=[], **overrides)
+        config.update(overrides)
+    return config
+
+
+def build_model(setup: Setup, dropout: DropAutConfig) -> Any:
+    """A patched model in fp32. One that was already patched with the same settings carries on as it is."""
+    config, source, example = copy.deepcopy(setup.config), setup.source, setup.data.train.batch([0, 0])
+    auto, name = setup.data.task.head(config, "pixel_values" in example).auto_class, source.model_name_or_path
+    with loading(name or f"--model_type {source.model_type}"):
+        if name:
+            model = auto.from_pretrained(name, config=config, dtype=torch.float32, ignore_mismatched_sizes=True)
+        else:
+            model = auto.from_config(config)
+    if not isinstance(config, PatchedConfig):
+        patch_model(model, dropout, example_inputs=example)
+    elif not _agrees(read_record(config).settings, dropout):
+        model = patch_model(export_plain(model), dropout, example_inputs=example)
+    model.config.architectures = [type(model).__name__]  # by which a checkpoint shows its task
+    if source.gradient_checkpointing:
+        if not model.supports_gradient_checkpointing:
+            raise DropAutError(f"{config.model_type} does not support --gradient_checkpointing. Leave the flag out.")
+        model.gradient_checkpointing_enable()
+    return with_adapters(model, source.lora_r, source.lora_alpha) if source.lora else model
+
+
+def _agrees(saved: DropAutConfig | None, wanted: DropAutConfig) -> bool:
+    """What the user left at its default is as the saved model has it."""
+    if saved is None or saved.is_steered != wanted.is_steered:
+        return False
+    variant = saved.variant if wanted.has_default_variant else wanted.variant
+    return saved == replace(wanted, variant=variant, kinds=wanted.kinds or saved.kinds)

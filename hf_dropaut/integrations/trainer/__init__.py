@@ -1,1 +1,0 @@
-"""Steering in the Transformers `Trainer` and its subclasses."""

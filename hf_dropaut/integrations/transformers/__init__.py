@@ -1,1 +1,0 @@
-"""Patched Transformers classes, and how they save and load."""

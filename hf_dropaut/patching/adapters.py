@@ -1,0 +1,30 @@
+"""PEFT freezes everything but its adapters and saves nothing else. The sites must train and be saved with them.
+
+A base model has no way to declare such modules. So it adds them to `modules_to_save` when PEFT hands it the adapters'
+configs, which is PEFT's last step in wrapping it.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+
+class SitesInAdapters:
+    """A mixin for a patched model."""
+
+    @property
+    def peft_config(self) -> Any:
+        if "peft_config" not in vars(self):
+            raise AttributeError("peft_config")
+        return vars(self)["peft_config"]
+
+    @peft_config.setter
+    def peft_config(self, configs: Any) -> None:
+        vars(self)["peft_config"] = configs
+        if isinstance(configs, Mapping) and configs:
+            from .adapter_wrappers import save_sites_with  # which imports PEFT
+
+            save_sites_with(self, configs)
+
+    @peft_config.deleter
+    def peft_config(self) -> None:
+        del vars(self)["peft_config"]

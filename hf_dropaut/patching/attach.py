@@ -1,0 +1,191 @@
+"""Putting layers into a model, and taking them out again.
+
+A layer becomes a child of the module at its site, named `dropaut` or `dropaut_KIND`, and a hook there runs it. The
+stock dropout stays in place with p = 0. So no module moves, and every stock tensor keeps its name.
+"""
+
+import threading
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.module_tracker import ModuleTracker
+
+from ..errors import DropAutError
+from ..layers import AutoDropout, LevelDropout, build_layer
+from ..layers.config import DropAutConfig, checked_kinds
+from ..layers.kinds import ELEMENT, KINDS
+from ..layers.noise import MAX_RATE
+from ..sites.families import family_of
+from ..sites.hooks import keep_grid_if_asked, on_input, on_output
+from ..sites.modules import lookup, nearest_parameter, unadapted
+from ..sites.site import SCALE_ONLY, STOCK, Site, join, long_run_kinds, plain_layer, tops_of
+
+SLOT = "dropaut"
+_STOCK_RATES, _HOOKS = "stock_rates", "dropaut_hooks"
+
+
+class CallOrder(nn.Module):
+    """Gives each call of a dropout module its own layer, counting from the start of its parent's forward pass."""
+
+    def __init__(self, calls: int, rate: float) -> None:
+        super().__init__()
+        self.calls = nn.ModuleList(nn.Dropout(rate) for _ in range(calls))
+        self.position: dict[int, int] = {}  # by thread
+
+    @staticmethod
+    def _thread() -> int:
+        return 0 if torch.compiler.is_compiling() else threading.get_ident()
+
+    def restart(self) -> None:
+        self.position[self._thread()] = 0
+
+    def forward(self, x: Tensor) -> Tensor:
+        index = self.position.get(self._thread(), len(self.calls))
+        if index >= len(self.calls) and not torch.compiler.is_compiling() and ModuleTracker().is_bw:
+            raise DropAutError(
+                "Activation checkpointing replayed only some calls of a shared dropout module. "
+                "Checkpoint its whole parent module, or give each call its own nn.Dropout."
+            )
+        self.position[self._thread()] = index + 1
+        return self.calls[index % len(self.calls)](x)
+
+
+def slot_of(kind: str) -> str:
+    return SLOT if kind == ELEMENT else f"{SLOT}_{kind}"
+
+
+def slots() -> list[str]:
+    return list(map(slot_of, KINDS))
+
+
+def layer_path(site: Site) -> str:
+    inside = "" if site.side == "self" else slot_of(site.kind) if site.calls == 1 else f"{SLOT}.calls.{site.call}"
+    return join(site.path, inside)
+
+
+def _drop_input(slot: str, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return on_input(getattr(module, slot), args, kwargs)
+
+
+def _drop_output(slot: str, module: nn.Module, args: tuple[Any, ...], output: Any) -> Any:
+    return on_output(getattr(module, slot), output)
+
+
+def _note_outputs(path: str, backbone: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    keep_grid_if_asked(lookup(backbone, path), backbone, args, kwargs)
+
+
+def _restart_calls(parent: nn.Module, args: tuple[Any, ...]) -> None:
+    for child in parent.children():
+        if isinstance(child, nn.Dropout) and hasattr(slot := getattr(child, SLOT, None), "restart"):
+            slot.restart()  # type: ignore[union-attr]
+
+
+def stock_rate(model: nn.Module, site: Site) -> float:
+    """The rate that the unpatched model drops with at this site."""
+    owners = ((lookup(model, owner), name) for owner, _, name in (path.rpartition(".") for path in site.stock_rates))
+    rates = (
+        vars(owner).get(_STOCK_RATES, {}).get(name, getattr(owner, name)) for owner, name in owners if owner is not None
+    )
+    return min(next(rates, 0.0) or 0.0, MAX_RATE)
+
+
+def _make_layer(model: nn.Module, site: Site, settings: DropAutConfig | None, family: str) -> LevelDropout:
+    own = stock_rate(model, site)
+    if settings is None or site.role == SCALE_ONLY:
+        settings = DropAutConfig("fixed", rate=own)
+    top = tops_of(settings.kinds or site.kind, family)[site.kind]
+    layer: LevelDropout
+    if site.kind == ELEMENT:
+        layer = build_layer(site.width, _with_starting_rate(settings, own), site.dim)
+        layer.top, layer.is_rate_given = max(top, settings.rate or 0.0), settings.rate is not None
+    else:
+        layer = plain_layer(site, own if settings.is_steered else top, top, steered=settings.is_steered)
+        layer.needs_long_run = site.kind in long_run_kinds(settings.kinds, family)
+    layer.site = site
+    if site.idle:  # DDP would wait for its gradients
+        layer.requires_grad_(False)
+    neighbour = nearest_parameter(model, site.path)
+    if neighbour is None:
+        return layer
+    return layer.to(layer.level.device if layer.level.is_meta else neighbour.device, neighbour.dtype)
+
+
+def _with_starting_rate(settings: DropAutConfig, own: float) -> DropAutConfig:
+    """Unless the user gave one: for fixed dropout any rate in `kinds`, and otherwise the site's own."""
+    named = None if settings.is_steered or settings.kinds is None else checked_kinds(settings.kinds)[ELEMENT]
+    if settings.rate is not None or settings.mode == "paper" or (named is None and not own):
+        return settings
+    low, high = settings.constraint or (0.0, 1.0)
+    return replace(settings, rate=min(max(own if named is None else named, low), high))
+
+
+def install(model: nn.Module, sites: Sequence[Site], settings: DropAutConfig | None) -> None:
+    """Give each of the model's sites the layer that its role asks for, unless it has one.
+
+    A site that shares its stock dropout with a patched one, but is not patched itself, keeps the stock rate.
+    """
+    absent = []
+    for site in (site for site in sites if site.role != STOCK):
+        if isinstance(layer := unadapted(lookup(model, layer_path(site))), LevelDropout):
+            layer.site = site  # blocks may have been removed, which renumbers the others
+        else:
+            absent.append(site)
+    family = family_of(model) if absent else ""
+    layers = {site.name: _make_layer(model, site, settings, family) for site in absent}
+    for layer in [layer for layer in layers.values() if isinstance(layer, AutoDropout)][1:]:
+        layer.patience = None  # one warning about missing steering is enough
+    silenced = {path for site in absent for path in site.stock_rates}
+    for site in sites:
+        if site.name in layers:
+            _place(model, site, layers[site.name])
+        elif silenced.intersection(site.stock_rates) and not hasattr(lookup(model, site.path), slot_of(site.kind)):
+            own = stock_rate(model, site)
+            _place(model, site, nn.Dropout(own) if site.kind == ELEMENT else plain_layer(site, own, own, steered=False))
+    for owner, _, name in (path.rpartition(".") for path in silenced):
+        vars(module := lookup(model, owner)).setdefault(_STOCK_RATES, {}).setdefault(name, getattr(module, name))
+        setattr(module, name, 0.0)
+
+
+def attach(host: nn.Module, side: str, layer: nn.Module, slot: str = SLOT) -> None:
+    if not hasattr(host, slot) and side == "input":
+        _keep_handle(host, host.register_forward_pre_hook(partial(_drop_input, slot), with_kwargs=True))
+    elif not hasattr(host, slot):
+        _keep_handle(host, host.register_forward_hook(partial(_drop_output, slot)))
+    host.add_module(slot, layer.train(host.training))
+
+
+def _keep_handle(host: nn.Module, handle: Any) -> None:
+    """On the module itself, so that a copy of it has handles to its own hooks."""
+    vars(host).setdefault(_HOOKS, []).append(handle)
+
+
+def _place(model: nn.Module, site: Site, layer: nn.Module) -> None:
+    host: Any = model.get_submodule(site.path)
+    if site.calls == 1:
+        attach(host, site.side, layer, slot_of(site.kind))
+        if site.shortens:
+            owner, _, name = site.path.rpartition(".")
+            watch = partial(_note_outputs, join(name, slot_of(site.kind)))
+            _keep_handle(parent := lookup(model, owner), parent.register_forward_pre_hook(watch, with_kwargs=True))
+        return
+    if not hasattr(host, SLOT):
+        attach(host, site.side, CallOrder(site.calls, stock_rate(model, site)))
+        parent = model.get_submodule(site.path.rpartition(".")[0])
+        _keep_handle(parent, parent.register_forward_pre_hook(_restart_calls))
+    host.dropaut.calls[site.call] = layer.train(host.training)
+
+
+def uninstall(model: nn.Module) -> None:
+    """Remove all that `install` added."""
+    for module in list(model.modules()):
+        for slot in dict(module.named_children()).keys() & slots():
+            delattr(module, slot)
+        for name, rate in vars(module).pop(_STOCK_RATES, {}).items():
+            setattr(module, name, rate)
+        for handle in vars(module).pop(_HOOKS, ()):
+            handle.remove()

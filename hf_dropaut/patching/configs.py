@@ -1,0 +1,94 @@
+"""The behaviour of a patched config: the stock config plus a `dropaut` entry.
+
+In memory it keeps the stock `model_type`, so everything keyed by that (checkpoint conversions, PEFT's default
+targets) still works. In config.json the type is "hf_dropaut", so an Auto class cannot load the file without us.
+"""
+
+import dataclasses
+import os
+from typing import Any
+
+from transformers import PreTrainedConfig
+
+from ..errors import DropAutError
+from .record import Record
+
+MODEL_TYPE = "hf_dropaut"
+STOCK_TYPE = "stock_model_type"
+_ORIGIN = "_dropaut_origin"
+_GUARDED = "guarded"
+_GUARD = (
+    "This model's predictions depend on hf_dropaut. Run `import hf_dropaut`, then load it with an Auto class, "
+    "or pass config=AutoConfig.from_pretrained(path)."
+)
+
+
+class PatchedConfig:
+    """Mixed into a stock config class by `classes.patched_config_class`."""
+
+    stock_class: Any
+    model_type: str
+    dropaut: dict[str, Any]
+
+    def __init__(self, **fields: Any) -> None:
+        saved = dict(fields.pop("dropaut", None) or Record().to_dict())
+        fields |= saved.pop(_GUARDED, {})
+        for key in ("model_type", STOCK_TYPE):
+            fields.pop(key, None)
+        Record.from_dict(saved)  # which checks it. An old version is migrated when a model is built.
+        self.dropaut = saved
+        self.stock_class.__init__(self, **fields)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Where the stock class would predict differently, hide a field behind a message that it fails on."""
+        fields = self.stock_class.to_dict(self)
+        fields.pop(_ORIGIN, None)
+        if self.dropaut["changes_inference"] and (name := _guarded_field(self.stock_class, fields)):
+            fields["dropaut"][_GUARDED] = {name: fields[name]}
+            fields[name] = _GUARD
+        return fields
+
+    def to_diff_dict(self) -> dict[str, Any]:
+        return self.stock_class.to_diff_dict(self) | {"model_type": MODEL_TYPE, STOCK_TYPE: self.model_type}
+
+    @classmethod
+    def get_config_dict(cls, path: str | os.PathLike[str], **options: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+        fields, unused = cls.stock_class.get_config_dict(path, **options)
+        if fields.get("model_type") == MODEL_TYPE:
+            fields |= {"model_type": fields[STOCK_TYPE], _ORIGIN: str(path)}
+        return fields, unused
+
+
+def with_origin(fields: dict[str, Any], path: object) -> dict[str, Any]:
+    """Note which checkpoint these config fields were read from."""
+    return {**fields, _ORIGIN: str(path)}
+
+
+def came_with_checkpoint(config: Any) -> bool:
+    """Whether the weights being loaded lie beside the file that this patched config was read from."""
+    return getattr(config, _ORIGIN, None) == config.name_or_path
+
+
+def forget_patch(config: Any) -> None:
+    config.__class__ = config.stock_class
+    for key in ("dropaut", _ORIGIN):
+        vars(config).pop(key, None)
+
+
+def read_record(config: Any) -> Record:
+    return Record.from_dict(config.dropaut) if isinstance(config, PatchedConfig) else Record()
+
+
+def stock_type_of(fields: dict[str, Any]) -> str:
+    Record.from_dict(fields.get("dropaut") or {})  # a newer format is refused before anything else is read
+    if STOCK_TYPE not in fields:
+        raise DropAutError(f"The config has no {STOCK_TYPE!r}. Restore the original config.json.")
+    return fields[STOCK_TYPE]
+
+
+def _guarded_field(stock_class: type, fields: dict[str, Any]) -> str | None:
+    """A numeric field that the stock class validates. Trainer reads checkpoints' configs with the base class."""
+    shared = {field.name for field in dataclasses.fields(PreTrainedConfig)}
+    own = [field.name for field in dataclasses.fields(stock_class) if field.name not in shared]
+    numeric = [name for name in own if type(fields.get(name)) in (float, int)]
+    return min(numeric, key=lambda name: ("drop" not in name, isinstance(fields[name], int)), default=None)

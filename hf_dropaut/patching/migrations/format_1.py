@@ -1,0 +1,57 @@
+"""Format version 1, of commit 49df5c5.
+
+Its models do not list the sites that came from the table, so format_1_sites.json keeps that table. Never change it.
+"""
+
+import json
+from collections.abc import Mapping
+from dataclasses import asdict
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from ...errors import DropAutError
+from ...layers.config import DropAutConfig
+from ...layers.kinds import DENSE, ELEMENT
+from ...sites.resolve import table_sites
+from ...sites.site import Site, with_roles
+from ...sites.table import Blocks, Row, Rule
+
+_TRAINER_LOSSES = "dropaut_recent_losses"
+
+
+def record(saved: Mapping[str, Any], model: Any) -> dict[str, Any]:
+    """The `dropaut` entry of a config, as version 2 has it. Without a model, the table's sites are left out."""
+    settings, found = saved["settings"] and {**saved["settings"], "kinds": [ELEMENT]}, saved["discovered"]
+    sites = [Site(**site) for site in found["sites"]] if found else [] if model is None else _table_sites(model)
+    sites = with_roles(sites, DropAutConfig(**settings) if settings else None, DENSE, saved["scale_sites"])
+    return {
+        "format_version": 2,
+        "settings": settings,
+        "sites": list(map(asdict, sites)),
+        "discovered": bool(found),
+        "changes_inference": saved["changes_inference"],
+    } | ({"architecture": found["architecture"], "prefix": found["prefix"]} if found else {})
+
+
+def callback_state(stateful_callbacks: Mapping[str, Any]) -> dict[str, Any]:
+    """The controller's state, from what a Trainer's checkpoint holds."""
+    return {"losses": stateful_callbacks.get(_TRAINER_LOSSES, []), "history": []}
+
+
+def _table_sites(model: Any) -> list[Site]:
+    sites = table_sites(model, _rows())
+    if sites is None:
+        raise DropAutError(f"{type(model).__name__} lacks the sites of this saved model. Load it with an Auto class.")
+    return [site for site in sites if site.kind == ELEMENT]
+
+
+@cache
+def _rows() -> dict[str, Row]:
+    def entry(saved: dict[str, Any]) -> Any:
+        if "rules" in saved:
+            return Blocks(saved["pattern"], tuple(map(entry, saved["rules"])), saved["name"])
+        return Rule(**saved)
+
+    rows = json.loads(Path(__file__).with_name("format_1_sites.json").read_text(encoding="utf-8"))
+    return {key: Row(tuple(map(entry, row["backbone"])), tuple(map(entry, row["heads"]))) for key, row in rows.items()}

@@ -1,0 +1,142 @@
+"""Pretrained models in a stock `Trainer`, with and without `hd.steer(trainer)`.
+
+Each finished run is added to a CSV file, so the same command resumes. `--tune` tries learning rates and lengths on the
+stock run, and scores validation data only.
+"""
+
+import argparse
+import csv
+import io
+import itertools
+import multiprocessing
+import os
+import tempfile
+import time
+from contextlib import redirect_stdout
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import torch
+import transformers as tf
+
+import hf_dropaut as hd
+from pretrained_scores import best_temperature, calibration_error, log_loss, predict, score
+from pretrained_tasks import ANSWERS, IMAGES, TASKS, VALUES, Task, prepare
+
+FOLDER = Path(__file__).parent.parent / "benchmarks" / "pretrained"
+STOCK, STEERED = "stock", "steered"
+KEY = ("task", "method", "seed", "learning_rate", "epochs")
+FIGURES = ("validation", "test", "log_loss", "calibration_error", "tempered_log_loss", "tempered_calibration_error")
+COLUMNS = (*KEY, *FIGURES, "peak_strength", "cpu_seconds", "seconds")
+
+
+@dataclass(frozen=True)
+class Run:
+    name: str
+    task: Task
+    method: str
+    seed: int
+    data: Path
+    scores_test: bool
+
+    @property
+    def key(self) -> tuple[str, ...]:
+        return tuple(map(str, (self.name, self.method, self.seed, self.task.learning_rate, self.task.epochs)))
+
+
+def train_and_score(run: Run) -> dict[str, object]:
+    """The figures of the model at its last step."""
+    task = run.task
+    if not torch.cuda.is_available():
+        torch.set_num_threads(1)
+        torch.set_flush_denormal(True)
+    tf.logging.set_verbosity_error()
+    tf.logging.disable_progress_bar()
+    prepared = prepare(task, run.data, run.seed)
+    with tempfile.TemporaryDirectory() as folder, redirect_stdout(io.StringIO()):
+        arguments = tf.TrainingArguments(
+            folder,
+            num_train_epochs=task.epochs,
+            learning_rate=task.learning_rate,
+            per_device_train_batch_size=task.batch_size,
+            warmup_steps=0.1,
+            weight_decay=0.01,
+            train_sampling_strategy="random" if task.form == IMAGES else "group_by_length",
+            seed=run.seed,
+            bf16=torch.cuda.is_available(),
+            use_cpu=not torch.cuda.is_available(),
+            save_strategy="no",
+            report_to=[],
+            disable_tqdm=True,
+        )
+        trainer = tf.Trainer(prepared.model, arguments, prepared.collator, prepared.train, prepared.validation)
+        cpu_start, start = time.process_time(), time.monotonic()
+        steering = hd.steer(trainer) if run.method == STEERED else None
+        trainer.train()
+    figures = {"cpu_seconds": time.process_time() - cpu_start, "seconds": time.monotonic() - start}
+    if steering:
+        figures["peak_strength"] = max(reading.strength for reading in steering.history)
+    validation = predict(prepared, prepared.validation, task.form)
+    figures["validation"] = score(validation, task.form)
+    if run.scores_test:
+        test = predict(prepared, prepared.test, task.form)
+        figures["test"] = score(test, task.form)
+        if task.form not in (VALUES, ANSWERS):
+            for prefix, temperature in (("", 1.0), ("tempered_", best_temperature(validation))):
+                figures[f"{prefix}log_loss"] = log_loss(test, temperature)
+                figures[f"{prefix}calibration_error"] = calibration_error(test, temperature)
+    return dict(zip(KEY, run.key, strict=True)) | {name: round(value, 4) for name, value in figures.items()}
+
+
+def read_table(path: Path) -> list[dict[str, str]]:
+    return list(csv.DictReader(path.read_text().splitlines())) if path.exists() else []
+
+
+def add_row(path: Path, row: dict[str, object]) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("a", newline="") as file:
+        writer = csv.DictWriter(file, COLUMNS, lineterminator="\n")
+        if not file.tell():
+            writer.writeheader()
+        writer.writerow(row)
+
+
+def planned_runs(args: argparse.Namespace) -> list[Run]:
+    runs = []
+    for seed, name in itertools.product(args.seeds, args.tasks):
+        task = TASKS[name].at_base_size() if args.base else TASKS[name]
+        if not args.tune:
+            runs += [Run(name, task, method, seed, args.data, True) for method in args.methods]
+            continue
+        for rate, epochs in itertools.product(
+            args.learning_rates or [task.learning_rate], args.epochs or [task.epochs]
+        ):
+            trial = replace(task, learning_rate=rate, epochs=epochs)
+            runs += [Run(name, trial, method, seed, args.data, False) for method in args.methods]
+    return runs
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--data", type=Path, required=True, help="a folder with a subfolder for each data set")
+    parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS))
+    parser.add_argument("--seeds", nargs="+", type=int, default=[21, 22, 23])
+    parser.add_argument("--methods", nargs="+", choices=(STOCK, STEERED), default=[STOCK, STEERED])
+    parser.add_argument("--base", action="store_true", help="BERT-base and its like on all the rows, for a GPU")
+    parser.add_argument("--tune", action="store_true", help="score validation data only")
+    parser.add_argument("--learning_rates", nargs="+", type=float, help="with --tune")
+    parser.add_argument("--epochs", nargs="+", type=int, help="with --tune")
+    parser.add_argument("--workers", type=int, default=1 if torch.cuda.is_available() else os.cpu_count())
+    parser.add_argument("--output_dir", type=Path, default=FOLDER)
+    args = parser.parse_args()
+    table = args.output_dir / f"{'tuning' if args.tune else 'runs'}{'-base' * args.base}.csv"
+    done = {tuple(row[name] for name in KEY) for row in read_table(table)}
+    pending = [run for run in planned_runs(args) if run.key not in done]
+    with multiprocessing.get_context("spawn").Pool(args.workers) as pool:
+        for row in pool.imap_unordered(train_and_score, pending):
+            add_row(table, row)
+            print(row, flush=True)
+
+
+if __name__ == "__main__":
+    main()

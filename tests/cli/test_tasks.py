@@ -1,0 +1,177 @@
+"""Each task from end to end: train, reload, predict, export. test_hub.py pushes them."""
+
+import json
+
+import pytest
+import torch
+from datasets import ClassLabel, Dataset, List
+from huggingface_hub import ModelCard
+from transformers import pipeline
+
+from helpers import TEXT_FLAGS, TINY_BERT, cli, error_of, results_of, train, weights_of
+from hf_dropaut.cli.data.settings import DataSettings
+from hf_dropaut.cli.tasks import infer_task, load_trained, task_named
+from hf_dropaut.cli.tasks.token_classification import spans
+from task_data import TASKS, write_task
+
+FLAGS = (
+    *TEXT_FLAGS,
+    "--num_train_epochs",
+    12,
+    "--learning_rate",
+    2e-3,
+    "--config_overrides",
+    json.dumps(TINY_BERT | {"initializer_range": 0.1}),
+)
+
+
+def predicted(capsys, folder, *words):
+    capsys.readouterr()
+    assert cli("predict", folder, *words) == 0
+    return json.loads(capsys.readouterr().out)
+
+
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("tasks")
+    for name in TASKS:
+        train(folder / name, *FLAGS, "--train_file", write_task(folder, name))
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("name", "metric", "low", "high"),
+    [
+        ("multi-label", "f1", 0.9, 1),
+        ("regression", "rmse", 0, 300),
+        ("token-classification", "f1", 0.9, 1),
+        ("causal-lm", "perplexity", 1, 6),
+    ],
+)
+def test_a_task_is_inferred_learned_and_exported(runs, tmp_path, capsys, name, metric, low, high):
+    results = results_of(runs / name)
+    assert (results["run"]["task"], load_trained(str(runs / name))[0].name) == (name, name)
+    assert load_trained(str(next((runs / name).glob("checkpoint-*"))))[0].name == name
+    assert low <= results[f"test_{metric}"] <= high
+    assert cli("export", runs / name, tmp_path) == 0
+    assert predicted(capsys, tmp_path, "red fox") == predicted(capsys, runs / name, "red fox")
+    card = ModelCard.load(tmp_path / "README.md")
+    assert card.data.eval_results[0].metric_type == metric
+    exec(card.text.split("```python\n")[1].split("```")[0].replace("path/to/model", str(tmp_path)), {})
+    assert capsys.readouterr().out.startswith("[")
+
+
+@pytest.mark.parametrize("name", TASKS)
+@pytest.mark.parametrize("suffix", ["csv", "parquet"])
+def test_a_task_predicts_for_its_own_file(runs, tmp_path, name, suffix):
+    target = tmp_path / f"out.{suffix}"
+    source = write_task(tmp_path, name, 20)
+    for flags in ((), ("--overwrite_output_file", *["--samples", 2] * (name != "causal-lm"))):
+        assert cli("predict", runs / name, "--input_file", source, "--output_file", target, *flags) == 0
+    rows = (Dataset.from_csv if suffix == "csv" else Dataset.from_parquet)(str(target))
+    assert (len(rows), "prediction" in rows.column_names) == (20, True)
+
+
+def test_the_predictions_are_those_of_a_stock_pipeline(runs, capsys):
+    labels = predicted(capsys, runs / "multi-label", "red fox")
+    piped = pipeline("text-classification", model=str(runs / "multi-label"))("red fox", top_k=None)
+    assert labels["labels"] == ["animal", "colour"]
+    assert labels["probabilities"] == pytest.approx({row["label"]: row["score"] for row in piped}, abs=1e-5)
+
+    value = predicted(capsys, runs / "regression", "the red fox")["value"]
+    assert value == pytest.approx(13_000.5, abs=400)
+    assert pipeline("text-classification", model=str(runs / "regression"))("the red fox")[0]["score"] == pytest.approx(
+        value
+    )
+    assert predicted(capsys, runs / "regression", "the red fox", "--samples", 8)["standard_deviation"] > 0
+
+    tags = predicted(capsys, runs / "token-classification", "the red fox " + "the " * 30)
+    assert (tags["tags"][:3], tags["tags"][-1], len(tags["words"])) == (["O", "B-COLOUR", "B-ANIMAL"], None, 33)
+
+
+def test_a_language_model_cannot_see_what_it_predicts(runs):
+    model = load_trained(str(runs / "causal-lm"))[1]
+    first, second = (model(torch.tensor([[2, 7, 8, last]])).logits[0, :3] for last in (9, 10))
+    torch.testing.assert_close(first, second)
+
+
+def test_spans():
+    tags = ["B-A", "I-A", "O", "I-A", "I-B", "B-B", "E-B", "I-B", "NOUN", "NOUN"]
+    assert spans(tags) == {
+        (0, 1, "A"),
+        (3, 3, "A"),
+        (4, 4, "B"),
+        (5, 6, "B"),
+        (7, 7, "B"),
+        (8, 8, "NOUN"),
+        (9, 9, "NOUN"),
+    }
+
+
+def labels_of(tmp_path, task, text, **options):
+    (path := tmp_path / "a.csv").write_text(text)
+    splits = task_named(task).splits(DataSettings(None, None, str(path), str(path), str(path), **options), 0)
+    return splits.classes, [row.tolist() for row in splits.train.labels]
+
+
+@pytest.mark.filterwarnings("ignore:The validation set")
+@pytest.mark.parametrize(
+    "text",
+    [
+        'text,labels\nx,"a, b"\ny,\nz,b',
+        "text,labels\nx,b|a\ny,[]\nz,['b']",
+        'text,labels\nx,[\'a\' \'b\']\ny,[]\nz,"[""b""]"',
+        "text,a,b\nx,1,TRUE\ny,0,0\nz,0,1.0",
+    ],
+)
+def test_the_forms_of_several_labels_agree(tmp_path, text):
+    assert labels_of(tmp_path, "multi-label", text) == (["a", "b"], [[1, 1], [0, 0], [0, 1]])
+
+
+@pytest.mark.filterwarnings("ignore:The validation set")
+def test_decimal_commas_and_tags_with_spaces(tmp_path):
+    assert labels_of(tmp_path, "regression", "text;label\nx;1,5\ny;-2\nx;1.200,5\nx;1,200.5\nx;1 200\nx;1.200")[
+        1
+    ] == pytest.approx([1.5, -2, 1200.5, 1200.5, 1200, 1.2])
+    assert labels_of(tmp_path, "token-classification", "text,tags\na b,O B-X") == (["O", "B-X"], [[0, 1]])
+
+
+def test_tags_as_class_ids(tmp_path):
+    rows = Dataset.from_dict({"tokens": [["a", "b"]] * 30, "pos_tags": [[0, 0]] * 30, "ner_tags": [[1, 0]] * 30})
+    rows.cast_column("ner_tags", List(ClassLabel(names=["O", "B-X", "I-X"]))).to_parquet(tmp_path / "a.parquet")
+    settings = DataSettings(train_file=str(tmp_path / "a.parquet"))
+    with pytest.warns(UserWarning, match="validation set"):
+        splits = infer_task(settings).splits(settings, 0)
+    assert (splits.classes, splits.train.labels[0].tolist()) == (["O", "B-X", "I-X"], [1, 0])
+
+
+@pytest.mark.parametrize(
+    ("task", "text", "message"),
+    [
+        ("regression", "text;label\nx;1,234\ny;2", "row 2: the target '1,234' is not a plain number"),
+        ("regression", "text,label\nx,1.5\ny,2\nz,2\nTotal,5.5", "row 5: this is the sum"),
+        ("regression", "text,label\nx,1.5\ny,NaN", "row 3"),
+        ("token-classification", "text,tags\na b,O B-X\nc d,O", "row 3: it has 2 words and 1 tags"),
+        (None, "text,label\n" + "x,1\ny,0\n" * 9 + "z,0.5", "--task regression"),
+        (None, "text,label\n" + "x,a\ny,b\nz,a|b\n" * 9, "--task multi-label"),
+    ],
+)
+def test_doubtful_data_are_refused_with_the_remedy(tmp_path, capsys, task, text, message):
+    (tmp_path / "a.csv").write_text(text)
+    flags = ("--train_file", tmp_path / "a.csv", "--output_dir", tmp_path / "run", *["--task", task] * bool(task))
+    assert message in error_of(capsys, "train", *TEXT_FLAGS, *flags)
+
+
+@pytest.mark.parametrize("name", [*TASKS, "classification"])
+def test_lora_changes_the_linear_layers_and_leaves_a_whole_model(runs, text_run, reviews, tmp_path, capsys, name):
+    base, data = (text_run, reviews) if name == "classification" else (runs / name, write_task(tmp_path, name))
+    flags = ("--model_name_or_path", base, "--train_file", data, "--lora", "--max_steps", 6, "--learning_rate", 1e-3)
+    assert train(tmp_path / "run", *flags, "--max_length", 24, "--no_scale_vectors")["run"]["lora"]
+    before, after = weights_of(base), weights_of(tmp_path / "run")
+    changed = {key for key in before if not torch.equal(before[key], after[key])}
+    assert before.keys() == after.keys()
+    assert "bert.encoder.layer.0.attention.self.query.weight" in changed
+    assert not {"bert.embeddings.word_embeddings.weight", "bert.encoder.layer.0.attention.self.query.bias"} & changed
+    assert ("classifier.bias" in changed) == (name != "causal-lm")
+    assert cli("export", tmp_path / "run", tmp_path / "plain") == 0
+    assert predicted(capsys, tmp_path / "plain", "red fox") == predicted(capsys, tmp_path / "run", "red fox")

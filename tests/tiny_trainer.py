@@ -1,0 +1,30 @@
+"""A tiny Trainer on data that it can only memorise."""
+
+import torch
+import transformers as tf
+
+import hf_dropaut as hd
+from zoo import build
+
+
+def rows(count, seed=0, writes=False):
+    """Random texts, so that whatever is learned is overfitting."""
+    ids = torch.randint(3, 50, (count, 8), generator=torch.Generator().manual_seed(seed)).tolist()
+    return [{"input_ids": row, "labels": row if writes else index % 3} for index, row in enumerate(ids)]
+
+
+def trainer_of(folder, model=None, cls=tf.Trainer, parts=None, **options):
+    tf.set_seed(0)
+    defaults = {"max_steps": 40, "per_device_train_batch_size": 8, "learning_rate": 1e-2, "logging_steps": 10}
+    defaults |= {"save_strategy": "no", "report_to": [], "disable_tqdm": True, "dataloader_pin_memory": False}
+    arguments = (tf.Seq2SeqTrainingArguments if cls is tf.Seq2SeqTrainer else tf.TrainingArguments)(
+        folder, **defaults | options
+    )
+    parts = {"train_dataset": rows(16), "eval_dataset": rows(48, 1)} | (parts or {})
+    return cls(None if "model_init" in parts else model or build("bert"), arguments, **parts)
+
+
+def steered(trainer, **options):
+    steering = hd.steer(trainer, **options)
+    trainer.train()
+    return steering
