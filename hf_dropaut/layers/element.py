@@ -32,7 +32,7 @@ class AutoDropout(ScaleVector, LevelDropout):
         rate = paper.STARTING_RATE if is_paper else rate
         super().__init__(ELEMENT, rate, settings.rate_range, steered=settings.is_steered)
         self.width, self.dim, self.settings = width, dim, settings
-        self.top, self.is_rate_given = max(self.top, settings.rate or 0.0), settings.rate is not None
+        self.max_rate, self.is_rate_given = max(self.max_rate, settings.rate or 0.0), settings.rate is not None
         self.paper, self.test_scaling = is_paper, settings.scaling == "test"
         self.register_buffer("scale", torch.ones(width, dtype=torch.float32))
         self.register_buffer(INFERENCE_STAMP, torch.tensor(self._stamp(), dtype=torch.float32))

@@ -11,7 +11,7 @@ from .noise import sample_kept
 ELEMENT, TOKEN, PATH, INPUT = "element", "token", "path", "input"
 # The families of architectures; see `sites.families`.
 TEXT, LANGUAGE, PATCHES, CONVOLUTIONAL, DENSE = "text", "language", "patches", "convolutional", "dense"
-UNLISTED_TOP = 0.2  # for a kind that is asked for in a family that does not have it by default
+UNLISTED_MAX_RATE = 0.2  # for a kind that is asked for in a family that does not have it by default
 
 
 @dataclass(frozen=True)
@@ -20,35 +20,37 @@ class Kind:
     place: Where in a model it goes; see `sites.Site`.
     mask_shape: From the shape of the input, with the features last. Values that share an entry are dropped together.
     rescaled: Whether what is kept is divided by the keep rate, which preserves the mean.
-    tops: The rate at full strength, for each family that has this kind by default.
+    max_rates: The rate at full strength, for each family that has this kind by default.
     long_runs_only: The families in which a short run leaves that default out.
     """
 
     place: str
     mask_shape: Callable[[Sequence[int]], Sequence[int]]
     rescaled: bool = True
-    tops: Mapping[str, float] = field(default_factory=dict)
+    max_rates: Mapping[str, float] = field(default_factory=dict)
     long_runs_only: Collection[str] = ()
 
 
 KINDS = {
     # Srivastava et al. 2014
-    ELEMENT: Kind("hidden", tuple, tops={TEXT: 0.3, LANGUAGE: 0.35, PATCHES: 0.05, CONVOLUTIONAL: 0.1, DENSE: 0.5}),
+    ELEMENT: Kind(
+        "hidden", tuple, max_rates={TEXT: 0.3, LANGUAGE: 0.35, PATCHES: 0.05, CONVOLUTIONAL: 0.1, DENSE: 0.5}
+    ),
     # Word dropout, Iyyer et al. 2015. Rescaling would outweigh the position, which is added afterwards.
     TOKEN: Kind(
         "embedding",
         lambda shape: (*shape[:-1], 1),
         rescaled=False,
-        tops={TEXT: 0.7, LANGUAGE: 0.05, PATCHES: 0.7},
+        max_rates={TEXT: 0.7, LANGUAGE: 0.05, PATCHES: 0.7},
         long_runs_only={TEXT},  # a pretrained encoder takes time to get used to missing words
     ),
     # Stochastic depth, Huang et al. 2016
     PATH: Kind(
         "branch",
         lambda shape: (shape[0], *[1] * (len(shape) - 1)),
-        tops={PATCHES: 0.1, CONVOLUTIONAL: 0.05},
+        max_rates={PATCHES: 0.1, CONVOLUTIONAL: 0.05},
     ),
-    INPUT: Kind("input", tuple, tops={DENSE: 0.6}),
+    INPUT: Kind("input", tuple, max_rates={DENSE: 0.6}),
 }
 
 

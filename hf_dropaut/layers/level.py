@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from .fast import drop_elements
-from .kinds import DENSE, KINDS, UNLISTED_TOP, drop, remove_tokens
+from .kinds import DENSE, KINDS, UNLISTED_MAX_RATE, drop, remove_tokens
 from .noise import MAX_RATE
 from .reference import rate_of
 
@@ -24,7 +24,7 @@ class LevelDropout(nn.Module):
     """The identity at inference. Its one tensor is the buffer `level`, the logit of the rate, always in fp32.
 
     Attributes:
-        top: The rate at full strength.
+        max_rate: The rate at full strength.
         dim: The feature axis.
         spared: How many tokens at the start are never dropped.
         shortens: Whether dropped tokens leave the sequence. Compiled code needs fixed shapes, and zeroes them.
@@ -37,7 +37,7 @@ class LevelDropout(nn.Module):
 
     def __init__(self, kind: str, rate: float, bounds: tuple[float, float] = (0.0, 1.0), *, steered: bool) -> None:
         super().__init__()
-        self.kind, self.steered, self.top = kind, steered, KINDS[kind].tops.get(DENSE, UNLISTED_TOP)
+        self.kind, self.steered, self.max_rate = kind, steered, KINDS[kind].max_rates.get(DENSE, UNLISTED_MAX_RATE)
         self.bounds = (min(bounds[0], MAX_RATE), min(bounds[1], MAX_RATE))
         self.starting_rate = self.clamped(rate)
         self.site: Any = None  # set by whoever places the layer

@@ -22,7 +22,7 @@ from ..layers.noise import MAX_RATE
 from ..sites.families import family_of
 from ..sites.hooks import keep_grid_if_asked, on_input, on_output
 from ..sites.modules import lookup, nearest_parameter, unadapted
-from ..sites.site import SCALE_ONLY, STOCK, Site, join, long_run_kinds, plain_layer, tops_of
+from ..sites.site import SCALE_ONLY, STOCK, Site, join, long_run_kinds, plain_layer, max_rates_of
 
 SLOT = "dropaut"
 _STOCK_RATES, _HOOKS = "stock_rates", "dropaut_hooks"
@@ -98,11 +98,11 @@ def _make_layer(model: nn.Module, site: Site, settings: DropAutConfig | None, fa
     own = stock_rate(model, site)
     if settings is None or site.role == SCALE_ONLY:
         settings = DropAutConfig("fixed", rate=own)
-    top = tops_of(settings.kinds or site.kind, family)[site.kind]
+    top = max_rates_of(settings.kinds or site.kind, family)[site.kind]
     layer: LevelDropout
     if site.kind == ELEMENT:
         layer = build_layer(site.width, _with_starting_rate(settings, own), site.dim)
-        layer.top, layer.is_rate_given = max(top, settings.rate or 0.0), settings.rate is not None
+        layer.max_rate, layer.is_rate_given = max(top, settings.rate or 0.0), settings.rate is not None
     else:
         layer = plain_layer(site, own if settings.is_steered else top, top, steered=settings.is_steered)
         layer.needs_long_run = site.kind in long_run_kinds(settings.kinds, family)

@@ -34,9 +34,9 @@ def _on_new_child(parent: nn.Module, name: str, child: nn.Module | None) -> None
         return
     if layer.width != first.in_features:
         fresh = build_layer(first.in_features, layer.settings).to(layer.level.device).train(layer.training)
-        fresh.site, fresh.top, fresh.is_rate_given = (
+        fresh.site, fresh.max_rate, fresh.is_rate_given = (
             replace(layer.site, width=fresh.width),
-            layer.top,
+            layer.max_rate,
             layer.is_rate_given,
         )
         layer = fresh

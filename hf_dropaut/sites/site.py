@@ -9,7 +9,7 @@ from typing import Any
 from ..errors import DropAutError
 from ..layers import LevelDropout
 from ..layers.config import DropAutConfig, Kinds, KindsChoice, checked_kinds
-from ..layers.kinds import ELEMENT, KINDS, UNLISTED_TOP
+from ..layers.kinds import ELEMENT, KINDS, UNLISTED_MAX_RATE
 
 HEAD = "head"
 PATCHED, SCALE_ONLY, STOCK = "patched", "scale", "stock"
@@ -94,7 +94,13 @@ class Site:
 
 def plain_layer(site: Site, rate: float, top: float, *, steered: bool) -> LevelDropout:
     layer = LevelDropout(site.kind, rate, steered=steered)
-    layer.site, layer.top, layer.dim, layer.spared, layer.shortens = site, top, site.dim, site.spared, site.shortens
+    layer.site, layer.max_rate, layer.dim, layer.spared, layer.shortens = (
+        site,
+        top,
+        site.dim,
+        site.spared,
+        site.shortens,
+    )
     return layer
 
 
@@ -121,11 +127,14 @@ def with_kinds(places: Iterable[Site]) -> list[Site]:
     )
 
 
-def tops_of(kinds: KindsChoice | None, family: str) -> dict[str, float]:
+def max_rates_of(kinds: KindsChoice | None, family: str) -> dict[str, float]:
     """The kinds in use, each with its rate at full strength."""
-    chosen = Kinds({name: None for name, kind in KINDS.items() if family in kind.tops})
+    chosen = Kinds({name: None for name, kind in KINDS.items() if family in kind.max_rates})
     chosen = chosen if kinds is None else checked_kinds(kinds)
-    return {name: KINDS[name].tops.get(family, UNLISTED_TOP) if top is None else top for name, top in chosen.items()}
+    return {
+        name: KINDS[name].max_rates.get(family, UNLISTED_MAX_RATE) if top is None else top
+        for name, top in chosen.items()
+    }
 
 
 def long_run_kinds(kinds: KindsChoice | None, family: str) -> set[str]:
@@ -134,7 +143,7 @@ def long_run_kinds(kinds: KindsChoice | None, family: str) -> set[str]:
 
 
 def chosen_sites(sites: Sequence[Site], settings: DropAutConfig, family: str) -> list[Site]:
-    kinds = tops_of(settings.kinds or (None if settings.is_steered else ELEMENT), family)
+    kinds = max_rates_of(settings.kinds or (None if settings.is_steered else ELEMENT), family)
     return [site for site in matching(sites, settings.sites) if site.kind in kinds]
 
 

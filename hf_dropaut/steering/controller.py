@@ -195,15 +195,15 @@ class Controller:
 
     def _present_strength(self) -> float:
         """0, unless the user chose a starting rate or the layers have been steered before."""
-        layers = [layer for layer in self.layers if layer.top]
+        layers = [layer for layer in self.layers if layer.max_rate]
         moved = [layer for layer in layers if abs(layer.rate - layer.starting_rate) > 1e-6]
         known = moved or [layer for layer in layers if layer.is_rate_given]
-        shares = [layer.rate / layer.top if layer.rate > layer.clamped(0) + 1e-6 else 0.0 for layer in known]
+        shares = [layer.rate / layer.max_rate if layer.rate > layer.clamped(0) + 1e-6 else 0.0 for layer in known]
         return min(max(shares, default=0.0), 1.0)
 
     def _apply(self) -> None:
         for layer in self.layers:
-            layer.set_rate(self.strength * layer.top)
+            layer.set_rate(self.strength * layer.max_rate)
 
     def _shift(self, shift: float) -> None:
         for layer in self.layers:

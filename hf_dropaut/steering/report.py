@@ -46,7 +46,10 @@ def closing(history: Sequence[Reading], idle: Sequence[LevelDropout]) -> str:
 def table(layers: Sequence[LevelDropout], idle: Sequence[LevelDropout], strength: float, source: str) -> str:
     lines = [f"Strength {strength:.2f}, by {source}.", f"{'kind':<22}{'sites':>6}{'rate':>8}{'top':>8}"]
     for name, group in by_kind(layers).items():
-        rate, top = fmean(layer.clamped(strength * layer.top) for layer in group), fmean(layer.top for layer in group)
+        rate, top = (
+            fmean(layer.clamped(strength * layer.max_rate) for layer in group),
+            fmean(layer.max_rate for layer in group),
+        )
         lines.append(f"{name:<22}{len(group):>6}{rate:>8.3f}{top:>8.2f}")
     return "\n".join([*lines, _idle(idle).strip()]).strip()
 

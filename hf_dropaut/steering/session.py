@@ -20,7 +20,7 @@ from ..sites.conventions import warn_if_partly_covered
 from ..sites.families import family_of
 from ..sites.finding import all_sites
 from ..sites.modules import lookup
-from ..sites.site import SCALE_ONLY, Site, check_kinds, long_run_kinds, tops_of
+from ..sites.site import SCALE_ONLY, Site, check_kinds, long_run_kinds, max_rates_of
 from ..sites.temporary import TemporarySites
 from . import report
 from .controller import Controller, Reading
@@ -172,15 +172,15 @@ class Steering:
             return layers
         check_kinds(self._kinds, [layer for layer in layers if layer.kind in self._kinds])
         for layer in layers:
-            self._undo.callback(setattr, layer, "top", layer.top)
+            self._undo.callback(setattr, layer, "max_rate", layer.max_rate)
             self._undo.callback(setattr, layer, "needs_long_run", layer.needs_long_run)
             top = self._kinds.get(layer.kind, 0.0)
-            layer.top, layer.needs_long_run = layer.top if top is None else top, False
+            layer.max_rate, layer.needs_long_run = layer.max_rate if top is None else top, False
         return layers
 
     def _sites(self, *, warn: bool) -> list[Site]:
         family = family_of(self._model)
-        self._tops, self._long_run_kinds = tops_of(self._kinds, family), long_run_kinds(self._kinds, family)
+        self._tops, self._long_run_kinds = max_rates_of(self._kinds, family), long_run_kinds(self._kinds, family)
         found = [site for site in all_sites(self._model) if site.default]
         sites = [site for site in found if site.kind in self._tops]
         if warn and self._kinds is not None:

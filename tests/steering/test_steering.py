@@ -6,7 +6,7 @@ from torch import nn
 
 import hf_dropaut as hd
 from hf_dropaut.layers import all_layers
-from hf_dropaut.layers.kinds import UNLISTED_TOP
+from hf_dropaut.layers.kinds import UNLISTED_MAX_RATE
 from zoo import as_if_trained, batch_of, build
 
 
@@ -21,7 +21,7 @@ def test_one_strength_sets_every_kind():
     model = hd.patch_model(build("bert"), kinds={"element": 0.2, "token": 0.5, "path": None})
     steering = overfitting(model, 10)
     assert 0.2 < steering.strength < 1
-    tops = {"element": 0.2, "token": 0.5, "path": UNLISTED_TOP}
+    tops = {"element": 0.2, "token": 0.5, "path": UNLISTED_MAX_RATE}
     for layer in all_layers(model).values():
         assert layer.rate == pytest.approx(steering.strength * tops[layer.kind])
 

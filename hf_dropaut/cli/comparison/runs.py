@@ -73,7 +73,7 @@ def _continuing(base: TrainSettings, done: Runs) -> TrainSettings:
 def _trial(name: str, settings: TrainSettings, setup: Setup, done: Runs) -> TrainSettings:
     from .search import next_rates
 
-    tops = {layer.kind: layer.top for layer in all_layers(build_model(setup, settings.dropaut())).values()}
+    tops = {layer.kind: layer.max_rate for layer in all_layers(build_model(setup, settings.dropaut())).values()}
     before = (done[earlier, settings.seed] for earlier in SEARCHES[OPTUNA][: SEARCHES[OPTUNA].index(name)])
     merits = [setup.data.task.merit(run["scores"][UNIFORM]["validation"])[0] for run in before]
     return replace(settings, kinds=[f"{kind}={rate}" for kind, rate in next_rates(tops, merits, settings.seed).items()])

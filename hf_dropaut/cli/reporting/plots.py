@@ -20,7 +20,12 @@ PLOTS = {
     ACTIVATIONS: "Mean activation of each unit, on validation examples",
     SCALES: "Entries of the scale vectors",
 }
-_STYLE: Any = {"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False, "legend.frameon": False}
+_STYLE: Any = {
+    "text.parse_math": False,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "legend.frameon": False,
+}
 _LOSS_POINTS = 100
 
 

@@ -31,10 +31,12 @@ def fit(
     on_start: Callable[[], None] = lambda: None,
     on_last_epoch: Callable[[Any], None] | None = None,
     loop_class: type[TrainingLoop] = TrainingLoop,
+    stock: bool = False,
 ) -> tuple[TrainingLoop, Progress]:
     """The loop that trained the final model, and the progress of the one that validated.
 
     They differ under the DropAut paper's protocol: choose the epoch on validation data, then train afresh on all.
+    With `stock`, the model is neither patched nor steered.
     """
 
     def start(
@@ -43,7 +45,7 @@ def fit(
         progress = resume and checkpoints and read_progress(resume, checkpoints.identity)
         accelerator.free_memory()  # or checkpoints would hold an earlier model as well
         set_seed(settings.seed)
-        model = build_model(setup, settings.dropaut())
+        model = build_model(setup, None if stock else settings.dropaut())
         groups = settings.only(LoopSettings), settings.only(OptimizerSettings)
         loop = loop_class(accelerator, model, data, *groups, checkpoints, replay)
         set_seed(settings.seed + 1, device_specific=True)  # each process draws its own masks

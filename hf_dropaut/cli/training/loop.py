@@ -238,6 +238,6 @@ class TrainingLoop:
 
 def _adapter_sites(model: nn.Module, layers: list[LevelDropout]) -> TemporarySites:
     """LoRA's inputs follow the model's steered element dropout."""
-    top = next((layer.top for layer in layers if layer.steered and layer.kind == ELEMENT), None)
+    top = next((layer.max_rate for layer in layers if layer.steered and layer.kind == ELEMENT), None)
     sites = list(lora_sites(model)) if top else []
     return TemporarySites(model, sites, {site.name: top or 0.0 for site in sites})

@@ -83,8 +83,8 @@ def _build_config(source: ModelSettings) -> Any:
     return config
 
 
-def build_model(setup: Setup, dropout: DropAutConfig) -> Any:
-    """A patched model in fp32. One that was already patched with the same settings carries on as it is."""
+def build_model(setup: Setup, dropout: DropAutConfig | None) -> Any:
+    """A model in fp32: patched, or stock if `dropout` is None. One that has the same patch carries on as it is."""
     config, source, example = copy.deepcopy(setup.config), setup.source, setup.data.train.batch([0, 0])
     auto, name = setup.data.task.head(config, "pixel_values" in example).auto_class, source.model_name_or_path
     with loading(name or f"--model_type {source.model_type}"):
@@ -92,7 +92,9 @@ def build_model(setup: Setup, dropout: DropAutConfig) -> Any:
             model = auto.from_pretrained(name, config=config, dtype=torch.float32, ignore_mismatched_sizes=True)
         else:
             model = auto.from_config(config)
-    if not isinstance(config, PatchedConfig):
+    if dropout is None:
+        model = export_plain(model) if isinstance(config, PatchedConfig) else model
+    elif not isinstance(config, PatchedConfig):
         patch_model(model, dropout, example_inputs=example)
     elif not _agrees(read_record(config).settings, dropout):
         model = patch_model(export_plain(model), dropout, example_inputs=example)
