@@ -1,16 +1,20 @@
-"""After training: scale vectors, Monte Carlo inference and plain export."""
+"""After training: a temperature, scale vectors, Monte Carlo inference and plain export."""
 
+from .calibration import Calibration, calibrate, why_not_calibrate
 from .export import export_plain
 from .monte_carlo import MCPrediction, mc_predict
 from .rates import drop_rates, unit_statistics
 from .scale import ScaleReport, fit_scale_vectors
 
 __all__ = [
+    "Calibration",
     "MCPrediction",
     "ScaleReport",
+    "calibrate",
     "drop_rates",
     "export_plain",
     "fit_scale_vectors",
     "mc_predict",
     "unit_statistics",
+    "why_not_calibrate",
 ]

@@ -1,0 +1,126 @@
+"""At most a few thousand rows of the held-out batches, spread over them all, since a set may be sorted by class."""
+
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from accelerate.utils import recursively_apply
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset, IterableDataset
+
+from ...errors import DropAutError
+
+Batch = Mapping[str, Any] | Sequence[Any]
+
+MAX_ROWS = 4096
+BATCH_SIZE = 64  # for a whole set that is given as one batch
+LABEL_KEYS = ("labels", "label")
+_REMEDY = (
+    "Pass batches of tensors: trainer.get_eval_dataloader(), or DataLoader(dataset, batch_size=32, collate_fn=...)."
+)
+
+
+def sample_batches(held_out: Iterable[Batch] | Batch) -> Iterator[Batch]:
+    """The batches to run the model on."""
+    batches = _as_batches(held_out)
+    if type(batches) is DataLoader and batches.batch_sampler and not isinstance(batches.dataset, IterableDataset):
+        batches = _thinned_loader(batches)
+    count = _length(batches)
+    room = MAX_ROWS
+    share = 1.0
+    for index, batch in enumerate(batches):
+        size = _size(batch)
+        if index == 0 and count and size:
+            share = MAX_ROWS / (count * size)
+        # A loader with a length is read to its end: Accelerate's keep the processes in step, and tidy up there.
+        if room > 0 and size and _is_kept(index, share):
+            yield batch if size <= room else _take(batch, _spread(size, room))
+            room -= size
+        if room <= 0 and count is None:
+            return
+
+
+def split_labels(batch: Batch) -> tuple[Any, Any]:
+    """A batch's inputs, and its labels or None."""
+    if isinstance(batch, Mapping):
+        inputs = {key: value for key, value in batch.items() if key not in LABEL_KEYS}
+        return inputs, next((batch[key] for key in LABEL_KEYS if key in batch), None)
+    if isinstance(batch, tuple | list) and len(batch) == 2:
+        return batch[0], batch[1]
+    return batch, None
+
+
+def _as_batches(held_out: Any) -> Iterable[Batch]:
+    is_dataset = isinstance(held_out, Dataset) and not isinstance(held_out, IterableDataset)
+    is_table = hasattr(held_out, "column_names") or hasattr(held_out, "columns")
+    if is_dataset or is_table or isinstance(held_out, str | Tensor | np.ndarray) or not isinstance(held_out, Iterable):
+        raise DropAutError(f"held_out is a {type(held_out).__name__}, not an iterable of batches. {_REMEDY}")
+    if isinstance(held_out, Mapping) or isinstance(split_labels(held_out)[1], Tensor | np.ndarray):  # type: ignore[arg-type]
+        size = _size(held_out)  # type: ignore[arg-type]
+        if size > BATCH_SIZE and _has_rows(held_out, size):
+            return (_take(held_out, rows) for rows in _spread(size, MAX_ROWS).split(BATCH_SIZE))
+        return [held_out]  # type: ignore[list-item]
+    return held_out
+
+
+def _thinned_loader(loader: DataLoader) -> Iterable[Batch]:
+    """A loader of only the batches that will be kept, so that the others are never decoded."""
+    assert loader.batch_sampler is not None
+    rows = _length(loader.dataset)
+    if rows is None or rows <= MAX_ROWS:
+        return loader
+    kept = [batch for index, batch in enumerate(loader.batch_sampler) if _is_kept(index, MAX_ROWS / rows)]
+    return DataLoader(
+        loader.dataset,
+        batch_sampler=kept,
+        collate_fn=loader.collate_fn,
+        num_workers=loader.num_workers,
+        worker_init_fn=loader.worker_init_fn,
+    )
+
+
+def _is_kept(index: int, share: float) -> bool:
+    """True for an evenly spaced `share` of all indices, starting with 0."""
+    return math.floor(index * share) > math.floor((index - 1) * share)
+
+
+def _length(items: Any) -> int | None:
+    try:
+        return len(items)
+    except TypeError:  # a loader of a stream has the method, but no answer
+        return None
+
+
+def _size(batch: Batch) -> int:
+    """The number of rows. A batch with no labels counts as one, and is refused later."""
+    inputs, labels = split_labels(batch)
+    if labels is None:
+        return 1
+    token_ids = inputs.get("input_ids") if isinstance(inputs, Mapping) else None
+    is_one_text = isinstance(token_ids, list) or getattr(token_ids, "ndim", None) == 1
+    if is_one_text or isinstance(labels, int | float | np.ndarray | np.number) or getattr(labels, "ndim", None) == 0:
+        raise DropAutError(f"held_out holds single rows, or values that are not tensors. {_REMEDY}")
+    return len(labels)
+
+
+def _spread(size: int, limit: int) -> Tensor:
+    kept = min(size, limit)
+    return torch.arange(kept) * size // kept
+
+
+def _has_rows(batch: Any, size: int) -> bool:
+    """Whether all that the batch holds is tensors with a first axis of `size`."""
+    if isinstance(batch, Mapping):
+        return all(_has_rows(value, size) for value in batch.values())
+    if isinstance(batch, tuple | list):
+        return all(_has_rows(value, size) for value in batch)
+    return isinstance(batch, Tensor) and batch.shape[:1] == (size,)
+
+
+def _take(batch: Any, rows: Tensor) -> Batch:
+    """These rows of the batch, or all of it if it cannot be cut."""
+    if not _has_rows(batch, _size(batch)):
+        return batch
+    return recursively_apply(lambda tensor: tensor[rows], batch)
