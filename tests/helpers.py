@@ -14,6 +14,7 @@ from accelerate.state import AcceleratorState
 from safetensors.torch import load_file
 
 from hf_dropaut.cli import main
+from hf_dropaut.cli.reporting.learned import load_with_sites
 
 ROOT = Path(__file__).parent.parent
 TINY_BERT = {
@@ -25,7 +26,7 @@ TINY_BERT = {
 }
 TEXT_FLAGS = (
     *("--model_type", "bert", "--config_overrides", json.dumps(TINY_BERT), "--max_length", 24),
-    *("--learning_rate", 5e-3, "--per_device_train_batch_size", 16, "--validation_fraction", 0.2, "--mc_samples", 2),
+    *("--learning_rate", 5e-3, "--per_device_train_batch_size", 16, "--validation_fraction", 0.2),
 )
 IMAGE_FLAGS = ("--recipe", "digits-vit", "--max_eval_samples", 101, "--mc_samples", 2)
 
@@ -93,6 +94,11 @@ def two_processes(*args):
 
 def weights_of(folder):
     return load_file(folder / "model.safetensors")
+
+
+def patched_weights_of(folder):
+    """A run's tensors as they were before the export: with the sites', and with no scale vector folded in."""
+    return load_with_sites(str(folder))[1].state_dict()
 
 
 def assert_same_tensors(first, second):

@@ -9,6 +9,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
 TOKEN = "hf_the_test_token"
+LICENCES = ["apache-2.0", "mit"]
 
 
 class Hub(ThreadingHTTPServer):
@@ -49,6 +50,9 @@ class Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         hub, path, body = self.server, urlsplit(self.path).path, self.body()
         if path == "/api/validate-yaml":
+            licence = re.search(r"^license: (.*)$", json.loads(body)["content"], re.MULTILINE)
+            if licence and licence[1] not in LICENCES:
+                return self.reply({"errors": [{"message": f'"license" must be one of {LICENCES}'}]}, 400)
             return self.reply({})
         if self.headers.get("Authorization") != f"Bearer {TOKEN}":
             return self.reply({"error": "Invalid credentials"}, 401)

@@ -17,7 +17,7 @@ COMMANDS = {
     "predict": "Predict for texts, images, a whole file or a folder.",
     "scale": "Fit scale vectors to a trained classifier.",
     "export": "Write a stock model, with the scale vectors folded in.",
-    "push": "Upload a model to the Hub, by default as its plain export.",
+    "push": "Upload a model to the Hub. A new repository is private unless --public.",
     "compare": "Compare kinds of dropout over several seeds.",
 }
 
@@ -45,10 +45,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("command", choices=COMMANDS, help="each has its own --help")
     if argv[:1] in (["-h"], ["--help"]):
         parser.parse_args(argv)
+    from hf_dropaut.cli.reporting.disk import needing_room
     from hf_dropaut.errors import DropAutError, TrainingStoppedError
 
     try:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), needing_room("the output, the cache or a temporary file"):
             warnings.showwarning = lambda message, *_, **__: _complain("warning", message)
             importlib.import_module(f"hf_dropaut.cli.commands.{parser.parse_args(argv[:1]).command}").main(argv[1:])
     except (DropAutError, TrainingStoppedError, OSError) as error:

@@ -4,11 +4,13 @@ import json
 import os
 import re
 import shlex
+import shutil
 import subprocess
 import sys
 import threading
 
 import pytest
+from huggingface_hub import ModelCard
 
 from helpers import ROOT, TEXT_FLAGS, train
 from hub_server import TOKEN, Hub
@@ -60,12 +62,12 @@ def model_type(hub, repo):
 
 @pytest.mark.parametrize(
     ("repo", "flags", "saved_type"),
-    [("user/plain", ["--private"], "bert"), ("user/patched", ["--patched"], "hf_dropaut")],
+    [("user/plain", [], "bert"), ("user/patched", ["--patched", "--public"], "hf_dropaut")],
 )
 def test_push_then_load_by_id(hub, client, text_run, repo, flags, saved_type):
     assert client(command("push", text_run, repo, *flags))[0] == 0
     files = hub.repos[repo]
-    assert (model_type(hub, repo), hub.private[repo]) == (saved_type, "--private" in flags)
+    assert (model_type(hub, repo), hub.private[repo]) == (saved_type, "--public" not in flags)
     assert client(f"result = difference({repo!r}, {str(text_run)!r})")[0] < 1e-5
     expected = {
         "README.md",
@@ -82,11 +84,15 @@ def test_push_then_load_by_id(hub, client, text_run, repo, flags, saved_type):
     snippet = re.search(r"```python\n(.*?)```", files["README.md"].decode(), re.DOTALL)[1]
     assert ("import hf_dropaut" in snippet) == (saved_type == "hf_dropaut")
     assert "'label'" in client(snippet)[1]
+    sampled = [
+        client(f"torch.manual_seed(0); {command('predict', name, 'good', '--samples', 4)}") for name in (repo, text_run)
+    ]
+    assert sampled[0][1].splitlines()[-1] == sampled[1][1].splitlines()[-1]
 
 
 def test_push_to_hub_on_the_model(hub, client, text_run):
-    code = f"Auto.from_pretrained({str(text_run)!r}).push_to_hub('user/method')"
-    assert client(f"{code}\nresult = difference('user/method', {str(text_run)!r})")[0] == 0
+    code = f"hd.patch_model(Auto.from_pretrained({str(text_run)!r})).push_to_hub('user/method')"
+    assert client(f"{code}\nresult = difference('user/method', {str(text_run)!r})")[0] < 1e-5
     assert b"hf_dropaut" in hub.repos["user/method"]["README.md"]
 
 
@@ -177,3 +183,46 @@ def test_every_task_is_pushed_and_its_card_runs(hub, client, tmp_path, task):
     assert client(command("train", *TEXT_FLAGS, *flags, "--push_to_hub"))[0] == 0
     snippet = re.search(r"```python\n(.*?)```", hub.repos[f"user/{task}"]["README.md"].decode(), re.DOTALL)[1]
     assert client(snippet)[1].splitlines()[-1].startswith("[")
+
+
+@pytest.mark.parametrize(("flags", "is_private"), [((), True), (("--public",), False)])
+def test_train_creates_a_private_repository_unless_public_is_given(hub, client, tmp_path, reviews, flags, is_private):
+    repo = f"user/private-{is_private}"
+    flags += ("--train_file", reviews, "--max_steps", 1, "--output_dir", tmp_path, "--hub_model_id", repo)
+    status, printed = client(command("train", *TEXT_FLAGS, *flags, "--push_to_hub"))
+    assert (status, hub.private[repo], "which is private" in printed) == (0, is_private, is_private)
+
+
+@pytest.mark.parametrize(("flags", "is_private"), [((), False), (("--public",), True)])
+def test_an_existing_repository_keeps_its_setting(hub, client, text_run, flags, is_private):
+    hub.repos["user/there"], hub.private["user/there"] = {}, is_private
+    status, printed = client(command("push", text_run, "user/there", *flags))
+    assert (status, hub.private["user/there"], "which is private" in printed) == (0, is_private, is_private)
+
+
+def test_a_repository_with_an_adapter_is_left_alone(hub, client, text_run):
+    hub.repos["user/adapter"], hub.private["user/adapter"] = {"adapter_config.json": b"{}"}, True
+    status, printed = client(command("push", text_run, "user/adapter"))
+    assert (status, list(hub.repos["user/adapter"])) == (2, ["adapter_config.json"])
+    assert "in place of this model" in printed
+
+
+def test_a_licence_that_the_hub_lacks_is_refused_before_training(hub, client, tmp_path, reviews):
+    flags = ("--train_file", reviews, "--output_dir", tmp_path / "licensed", "--push_to_hub", "--license", "apache2")
+    status, printed = client(command("train", *TEXT_FLAGS, *flags))
+    assert (status, "user/licensed" in hub.repos, (tmp_path / "licensed").exists()) == (2, False, False)
+    assert "does not know --license apache2" in printed
+
+
+@pytest.mark.parametrize("released", sorted(ROOT.glob("tests/fixtures/*/run")), ids=lambda path: path.parent.name)
+@pytest.mark.parametrize("flags", [(), ("--patched",)])
+def test_a_released_folder_is_pushed_with_its_edited_card(hub, client, tmp_path, released, flags):
+    folder, repo = shutil.copytree(released, tmp_path / "run"), f"user/{released.parent.name}{len(flags)}"
+    text = (folder / "README.md").read_text().replace("---\n", "---\nlanguage: fr\n", 1)
+    (folder / "README.md").write_text(text.replace("## Usage\n", "## Usage\n\nAsk us first.\n"))
+    assert client(command("push", folder, repo, "--license", "mit", *flags))[0] == 0
+    card = ModelCard(hub.repos[repo]["README.md"].decode())
+    assert (card.data.language, card.data.license, card.data.model_name) == ("fr", "mit", repo.partition("/")[2])
+    assert "Ask us first." in card.text
+    assert ("trainable model" in card.text, model_type(hub, repo) == "hf_dropaut") == (bool(flags), bool(flags))
+    assert "'label'" in client(re.search(r"```python\n(.*?)```", card.text, re.DOTALL)[1])[1]

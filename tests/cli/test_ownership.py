@@ -1,8 +1,10 @@
 """A command replaces only what one of ours wrote, never an input, and only once its own result is whole."""
 
 import os
+import resource
 import shutil
 import stat
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
@@ -11,6 +13,7 @@ import torch
 from helpers import TEXT_FLAGS, cli, error_of, train
 from hf_dropaut.cli.comparison import runs
 from hf_dropaut.cli.reporting import folders
+from hf_dropaut.cli.reporting.disk import LOCK_FILE, locked
 from hf_dropaut.cli.reporting.ownership import LEDGER
 from hf_dropaut.cli.training.loop import TrainingLoop
 from hf_dropaut.errors import TrainingStoppedError
@@ -98,7 +101,7 @@ def test_a_command_that_is_killed_while_it_writes_changes_nothing(run, text_run,
         raise KeyboardInterrupt
 
     before = contents(run)
-    monkeypatch.setattr(folders, "build_card", killed)  # after the weights
+    monkeypatch.setattr(folders, "loading_note", killed)  # after the weights
     assert cli(*(("scale", run, "--epochs", 1) if command == "scale" else ("export", text_run, run, OVERWRITE))) == 130
     assert contents(run) == before
 
@@ -142,3 +145,45 @@ def test_files_follow_the_umask(tmp_path, flags, request, umask):
     train(tmp_path / "run", *flags)
     assert cli("export", tmp_path / "run", tmp_path / "plain") == 0
     assert {stat.S_IMODE(path.stat().st_mode) for path in filter(Path.is_file, tmp_path.rglob("*"))} == {0o666 & ~umask}
+
+
+def test_an_edited_card_survives_an_export_of_its_export(run, tmp_path):
+    edited = (run / "README.md").read_text().replace("## Limits", "## Limites\n\n- Pas pour les décisions.")
+    (run / "README.md").write_text(edited, encoding="utf-8-sig", newline="\r\n")
+    assert cli("export", run, tmp_path / "first") == cli("export", tmp_path / "first", tmp_path / "second") == 0
+    assert (tmp_path / "second/README.md").read_text(encoding="utf-8") == edited
+
+
+def test_a_folder_with_an_adapter_is_refused(tmp_path, text_run, capsys):
+    (tmp_path / "adapter_config.json").write_text("{}")
+    assert "PEFT adapter" in error_of(capsys, "export", text_run, tmp_path, OVERWRITE)
+
+
+def test_a_folder_that_is_in_use_is_refused_until_it_is_free(run, text_run, flags, capsys):
+    commands = [("train", *flags, "--output_dir", run, OVERWRITE), ("scale", run), ("export", text_run, run, OVERWRITE)]
+    with locked(run):
+        before = contents(run)
+        assert all("still going" in error_of(capsys, *command) for command in commands)
+        assert contents(run) == before
+    (run / LOCK_FILE).touch()  # as a killed run leaves it
+    assert cli(*commands[0]) == 0
+
+
+@contextmanager
+def files_limited_to(size):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+
+@pytest.mark.parametrize(("command", "share"), [("train", 0.7), ("train", 1.5), ("scale", 0.7), ("export", 0.7)])
+def test_a_full_disk_gives_one_line_and_loses_nothing(run, text_run, flags, capsys, command, share):
+    """The limit is a share of the weights' size. The optimiser's state is twice that size."""
+    words = {"train": (*flags, "--output_dir", run), "scale": (run, "--epochs", 1), "export": (text_run, run)}[command]
+    before = contents(run)
+    with files_limited_to(int(share * len(before["model.safetensors"]))):
+        assert "no disk space left" in error_of(capsys, command, *words, OVERWRITE)
+    assert contents(run) == before

@@ -14,6 +14,7 @@ from helpers import (
     assert_same_tensors,
     cli,
     error_of,
+    patched_weights_of,
     results_of,
     review_rows,
     train,
@@ -22,11 +23,13 @@ from helpers import (
 )
 from hf_dropaut.cli.data.settings import DataSettings
 from hf_dropaut.cli.data.splits import load_splits
+from hf_dropaut.cli.reporting.learned import load_with_sites
 from hf_dropaut.cli.tasks.classification import ClassificationMetrics
 from hf_dropaut.cli.training import fit, loop
 from hf_dropaut.cli.training.arguments import parse_settings, recipe_names
 from hf_dropaut.cli.training.loop import build_optimizer
 from hf_dropaut.cli.training.settings import TrainSettings
+from hf_dropaut.patching.configs import read_record
 from zoo import build
 
 
@@ -50,7 +53,7 @@ def test_the_best_epoch_is_kept(tmp_path, reviews, monkeypatch, metric, epoch):
     flags = ("--num_train_epochs", 4, "--metric_for_best_model", metric, "--no_scale_vectors", "--save_total_limit", 4)
     results = train(tmp_path, *TEXT_FLAGS, "--train_file", reviews, *flags)
     assert (results["run"]["best_epoch"], results["scale_vectors"]) == (epoch, None)
-    assert_same_tensors(weights_of(tmp_path), weights_of(tmp_path / f"checkpoint-{14 * epoch}"))
+    assert_same_tensors(patched_weights_of(tmp_path), weights_of(tmp_path / f"checkpoint-{14 * epoch}"))
 
 
 def test_test_labels_have_no_effect_on_the_model(tmp_path, reviews):
@@ -93,7 +96,7 @@ def test_accumulation_equals_a_larger_batch(tmp_path):
 )
 def test_flags_reach_the_model(tmp_path, reviews, flags, expected):
     results = train(tmp_path, *TEXT_FLAGS, "--train_file", reviews, *flags)
-    assert hd.DropAutConfig(**json.loads((tmp_path / "config.json").read_text())["dropaut"]["settings"]) == expected
+    assert read_record(load_with_sites(str(tmp_path))[1].config).settings == expected
     assert results["test_accuracy"] > 0.8
     assert any(tmp_path.rglob("events.out.*")) == ("tensorboard" in flags)
 
@@ -109,9 +112,7 @@ def test_flags_reach_the_model(tmp_path, reviews, flags, expected):
 def test_other_text_architectures(tmp_path, reviews, model_type, overrides):
     flags = ("--model_type", model_type, "--config_overrides", json.dumps(overrides), "--max_steps", 2)
     results = train(tmp_path, *TEXT_FLAGS, "--train_file", reviews, *flags)
-    assert (
-        results["drop_rates"].keys() == hd.drop_rates(pipeline("text-classification", model=str(tmp_path)).model).keys()
-    )
+    assert results["drop_rates"].keys() == hd.drop_rates(load_with_sites(str(tmp_path))[1]).keys()
 
 
 @pytest.mark.parametrize("variant", ["bottleneck", "dropaut"])
@@ -212,7 +213,7 @@ def test_predict_on_image_files_by_monte_carlo(tmp_path, image_run, capsys):
 def test_scale_refits_a_run_in_place(tmp_path, image_run):
     folder = shutil.copytree(image_run, tmp_path / "run")
     assert cli("scale", folder, "--sites", "head,embeddings", "--epochs", 1, "--method", "paper") == 0
-    before, after = weights_of(image_run), weights_of(folder)
+    before, after = patched_weights_of(image_run), patched_weights_of(folder)
     changed = {name for name in before if not torch.equal(before[name], after[name])}
     assert changed == {"classifier.dropaut.scale", "vit.embeddings.dropout.dropaut.scale"}
     assert results_of(folder)["test_uniform"] == pytest.approx(results_of(image_run)["test_uniform"])

@@ -19,7 +19,7 @@ from ..data.predictions import Source, as_json, beside, check_target, in_batches
 from ..data.processors import takes_images
 from ..data.settings import DataSettings
 from ..reporting.folders import read_results
-from ..tasks import load_trained
+from ..reporting.learned import load_with_sites
 from .common import model_parser
 
 BATCH_SIZE = 16
@@ -92,7 +92,7 @@ def predict(
         raise DropAutError("There is nothing to classify. Give texts or image files after the model.")
     if pairs is not None and len(pairs) != len(inputs):
         raise DropAutError(f"--text_pair has {len(pairs)} texts for {len(inputs)} inputs. Give one for each.")
-    task, model, processor = load_trained(name)
+    task, model, processor = load_with_sites(name)
     model.to(PartialState().device)
     for start in range(0, len(inputs), batch_size):
         columns = [column[start : start + batch_size] for column in (inputs, pairs) if column]
@@ -104,7 +104,7 @@ def predict(
 def predict_file(
     name: str, source: Source, reading: DataSettings, *, samples: int | None, mean: str, batch_size: int
 ) -> Iterator[dict[str, Any]]:
-    task, model, processor = load_trained(name)
+    task, model, processor = load_with_sites(name)
     model.to(PartialState().device)
     is_image, trained_on = takes_images(model.config), read_results(Path(name)).get("run", {}).get("columns", ())
     if source.path.is_dir() and not is_image:

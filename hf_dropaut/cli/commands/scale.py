@@ -8,16 +8,20 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from transformers import AutoConfig
 
 from accelerate import PartialState
 from hf_dropaut.errors import DropAutError
+from hf_dropaut.patching.configs import PatchedConfig
 
 from ..data.processors import token_limit
 from ..data.settings import DataSettings, flag
 from ..data.splits import Splits
 from ..reporting.card import check_licence
+from ..reporting.disk import locked, needing_room
 from ..reporting.folders import HISTORY_FILE, check_replaceable, check_run_folder, read_results
-from ..tasks import classification, load_trained
+from ..reporting.learned import load_with_sites
+from ..tasks import classification
 from ..training.arguments import RECIPE_FILE, Parser, overridden, read_recipe
 from ..training.finish import final_scores, fit_once, write_run
 from ..training.run import describe_data
@@ -36,6 +40,7 @@ class ScaleSettings(DataSettings):
     epochs: int = flag(20, "Passes of Adam over the training data.")
     output_dir: str | None = flag(None, "Where the result goes. Default: the run's own folder.")
     overwrite_output_dir: bool = flag(False, "Replace a model in --output_dir.")
+    patched: bool = flag(False, "Save the model with its dropout layers. A model that was saved so stays so.")
     license: str | None = flag(None, "For the model card, such as apache-2.0. Default: the run's.")
     seed: int = flag(42, "Decides the splits. Default: the run's.")
 
@@ -54,17 +59,26 @@ def rescale(name: str, flags: dict[str, Any]) -> dict[str, Any]:
     shared = {field.name for field in fields(DataSettings)} | {"seed"}
     run = TrainSettings(**overridden(recipe, {key: value for key, value in flags.items() if key in shared}))
     options = ScaleSettings(**flags)
-    reading = run.only(DataSettings)
-    reading.check()
+    run.only(DataSettings).check()
     if run.retrain_on_all and not run.validation_file:
         raise DropAutError(f"{name} was retrained on its validation data. Give unseen data with --validation_file.")
     if options.output_dir is None and not recipe:
         raise DropAutError(f"{name} is not the folder of a run, so it is left as it is. Give --output_dir.")
     target = Path(options.output_dir or name)
+    with locked(target):
+        return _rescale_into(target, name, recipe, run, options)
+
+
+def _rescale_into(
+    target: Path, name: str, recipe: dict[str, Any], run: TrainSettings, options: ScaleSettings
+) -> dict[str, Any]:
+    source = Path(name)
+    reading = run.only(DataSettings)
     check_replaceable(target, overwrite=options.overwrite_output_dir or options.output_dir is None)
 
     check_licence(options.license)
-    task, model, processor = load_trained(name)
+    task, model, processor = load_with_sites(name)
+    patched = options.patched or isinstance(AutoConfig.from_pretrained(name), PatchedConfig)
     check_run_folder(target, processor, *[RECIPE_FILE] * bool(recipe))
     if not task.has_classes:
         raise DropAutError(f"{name} is a {task.noun}. This command takes classifiers: use fit_scale_vectors in Python.")
@@ -95,7 +109,9 @@ def rescale(name: str, flags: dict[str, Any]) -> dict[str, Any]:
         for file in (RECIPE_FILE, HISTORY_FILE)
         if (source / file).is_file()
     }
-    write_run(target, model, data, results, texts, json.loads(texts.get(HISTORY_FILE, "{}")), size)
+    history = json.loads(texts.get(HISTORY_FILE, "{}"))
+    with needing_room(target):
+        write_run(target, model, data, results, texts, history, size, patched=patched)
     return results
 
 

@@ -12,4 +12,4 @@ def main(argv: Sequence[str]) -> None:
     settings = parse_settings(argv)
     if results := train(settings):
         print_results(task_named(results["run"]["task"]), results)
-        print(f"Saved to {settings.output_dir}" + (f" and pushed to {results['url']}" if "url" in results else ""))
+        print(f"Saved to {settings.output_dir}")

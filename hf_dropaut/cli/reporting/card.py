@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from huggingface_hub import EvalResult, ModelCard, ModelCardData
+from transformers import PreTrainedModel
 
 from hf_dropaut.errors import DropAutError
 from hf_dropaut.inference import drop_rates
@@ -17,6 +18,8 @@ from hf_dropaut.patching.networks.base import PaperModel
 from ..tasks import Task
 
 TEMPLATE = Path(__file__).parent / "card_template.md"
+PLACEHOLDER = "path/to/model"
+IMPORT_LINE = "import hf_dropaut  # lets Transformers load this model"
 _METHODS = {"uniform": "Uniform scaling", "monte_carlo": "Monte Carlo", "non_uniform": "Learned scale vectors"}
 
 
@@ -39,6 +42,31 @@ def check_licence(licence: str | None) -> None:
         )
 
 
+def needs_package(saved: PreTrainedModel) -> bool:
+    return isinstance(saved, PaperModel) or isinstance(saved.config, PatchedConfig)
+
+
+def loading_note(saved: PreTrainedModel, *, has_learned_file: bool) -> str:
+    """The card's paragraph on what it takes to load the model. `card_updates` must know each wording."""
+    if isinstance(saved.config, PatchedConfig):
+        return "This is the trainable model, and loading it needs the hf_dropaut package."
+    if needs_package(saved):
+        note = "This architecture is not part of Transformers, and loading it needs the hf_dropaut package."
+    else:
+        note = "This is a stock Transformers model, and loading it needs no other package."
+    if has_learned_file:
+        note += " Any scale vectors are already folded into its weights."
+        note += " `dropaut.safetensors` holds them and the rates, for hf_dropaut."
+    return note
+
+
+def default_name(model: PreTrainedModel, results: Mapping[str, Any]) -> str:
+    """The model's name until it has a repository."""
+    run = results.get("run", {})
+    parts = (run.get("base_model") or model.config.model_type, run.get("dataset"), "dropaut")
+    return "-".join(part.rpartition("/")[2] for part in parts if part)
+
+
 def build_card(
     task: Task,
     model: Any,
@@ -46,7 +74,8 @@ def build_card(
     results: Mapping[str, Any],
     plots: Mapping[str, str],
     *,
-    is_plain: bool,
+    note: str,
+    needs_package: bool,
     repo: str | None,
 ) -> ModelCard:
     """The card of a model. `results` are those of results.json, and may be empty."""
@@ -54,13 +83,7 @@ def build_card(
     scored = results.get("scored_on", run)  # `scale` may have used other data than training did
     is_image = model.main_input_name == "pixel_values"
     pipeline = task.head(config, is_image).pipeline
-    needs_package = isinstance(model, PaperModel) or (isinstance(config, PatchedConfig) and not is_plain)
-    base = (run.get("base_model") or config.model_type).rpartition("/")[2]
-    name = (
-        repo.rpartition("/")[2]
-        if repo
-        else "-".join(filter(None, [base, run.get("dataset", "").rpartition("/")[2], "dropaut"]))
-    )
+    name = repo.rpartition("/")[2] if repo else default_name(model, results)
     listed = list(task.metrics.items())[:2] if run else []
     data = ModelCardData(
         model_name=name,
@@ -95,9 +118,8 @@ def build_card(
         architecture=config.model_type,
         classes=list(config.id2label.values()) if task.names_outputs else [],
         settings=read_record(config).settings,
-        usage=_usage(pipeline, repo or "path/to/model", needs_package, task.usage(is_image, run.get("pairs", False))),
-        needs_package=needs_package,
-        is_plain=is_plain,
+        usage=_usage(pipeline, repo or PLACEHOLDER, needs_package, task.usage(is_image, run.get("pairs", False))),
+        note=note,
         max_length=None if is_image or processor.model_max_length > 1e6 else processor.model_max_length,
         results=results,
         run=run,
@@ -112,7 +134,7 @@ def build_card(
 
 def _usage(task: str, source: str, needs_package: bool, arguments: str) -> str:
     lines = [
-        *["import hf_dropaut  # lets Transformers load this model"] * needs_package,
+        *[IMPORT_LINE] * needs_package,
         *["from PIL import Image"] * task.startswith("image"),
         "from transformers import pipeline",
         "",

@@ -2,23 +2,36 @@
 
 import json
 import tempfile
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from transformers import PreTrainedModel
+from transformers.utils import ADAPTER_CONFIG_NAME
+
 from hf_dropaut.errors import DropAutError
+from hf_dropaut.inference.export import CannotFoldError, export_plain
+from hf_dropaut.layers import all_layers
 
 from ..tasks import Task
-from .card import build_card
+from .card import build_card, default_name, loading_note, needs_package
+from .card_updates import copy_card
+from .learned import LEARNED_FILE, save_learned
 from .ownership import RESULTS_FILE, check_ours
 from .plots import PLOTS
 
+CARD_FILE = "README.md"
 HISTORY_FILE = "history.json"
-_MODEL_FILES = (RESULTS_FILE, "config.json", "model.safetensors", "README.md")
+_MODEL_FILES = (RESULTS_FILE, "config.json", "model.safetensors", CARD_FILE, LEARNED_FILE)
 
 
 def check_replaceable(folder: Path, *, overwrite: bool) -> None:
     check_ours(folder, _MODEL_FILES)
+    if (folder / ADAPTER_CONFIG_NAME).exists():
+        raise DropAutError(
+            f"{folder} holds a PEFT adapter, which Transformers would load on top of this model. Choose another folder."
+        )
     if not overwrite and (found := next((name for name in _MODEL_FILES if (folder / name).exists()), None)):
         raise DropAutError(f"{folder} already holds a {found}. Choose another folder, or pass --overwrite_output_dir.")
 
@@ -30,23 +43,43 @@ def check_run_folder(folder: Path, processor: Any, *others: str) -> None:
         check_ours(folder, [*(path.name for path in Path(scratch).iterdir()), *PLOTS, HISTORY_FILE, *others])
 
 
+def plain_if_foldable(model: PreTrainedModel) -> PreTrainedModel | None:
+    try:
+        return export_plain(model)
+    except CannotFoldError as error:
+        warnings.warn(f"{error.cause} The model stays patched, and needs hf_dropaut to load.", stacklevel=2)
+        return None
+
+
 def write_model_folder(
     folder: Path,
     task: Task,
-    model: Any,
+    model: PreTrainedModel,
     processor: Any,
     results: Mapping[str, Any],
     *,
-    plain: Any = None,
+    plain: PreTrainedModel | None,
+    card: Path | None = None,
     repo: str | None = None,
     licence: str | None = None,
 ) -> None:
-    """Save `model`, or its export `plain`, with a card that shows whichever plots the folder holds."""
+    """Save `model`, or its export `plain` with what that lacks beside it.
+
+    The card is a copy of `card`, or else a new one that shows whichever plots the folder holds.
+    """
     results = {**results, "license": licence} if licence else results
-    (model if plain is None else plain).save_pretrained(folder)
+    saved = model if plain is None else plain
+    saved.save_pretrained(folder)
     processor.save_pretrained(folder)
-    plots = {name: caption for name, caption in PLOTS.items() if (folder / name).is_file()}
-    build_card(task, model, processor, results, plots, is_plain=plain is not None, repo=repo).save(folder / "README.md")
+    if plain is not None and all_layers(model):
+        save_learned(folder, model, plain, results.get("drop_rates", {}))
+    note = loading_note(saved, has_learned_file=(folder / LEARNED_FILE).is_file())
+    options: dict[str, Any] = {"note": note, "needs_package": needs_package(saved), "repo": repo}
+    if card:
+        copy_card(card, folder / CARD_FILE, name=default_name(model, results), licence=licence, **options)
+    else:
+        plots = {name: caption for name, caption in PLOTS.items() if (folder / name).is_file()}
+        build_card(task, model, processor, results, plots, **options).save(folder / CARD_FILE)
     if "run" in results:
         (folder / RESULTS_FILE).write_text(json.dumps(results, indent=2) + "\n", encoding="utf-8")
 

@@ -3,14 +3,33 @@
 import fnmatch
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 
-from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, get_token
+from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, ModelCard, ModelCardData, get_token
 from huggingface_hub.errors import HfHubHTTPError
+from transformers.utils import ADAPTER_CONFIG_NAME
 
 from hf_dropaut.errors import DropAutError
 
 _LOG_IN = "Log in with `hf auth login`, using a token that may write to the repository."
+
+
+@dataclass(frozen=True)
+class Repository:
+    """A model's repository on the Hub, by its full id."""
+
+    name: str
+    is_private: bool
+
+    @property
+    def url(self) -> str:
+        return f"{HfApi().endpoint}/{self.name}"
+
+    def __str__(self) -> str:
+        if self.is_private:
+            return f"{self.url}, which is private. To share it, make it public in its settings."
+        return f"{self.url}, which is public."
 
 
 @contextmanager
@@ -25,30 +44,53 @@ def _explained(repo: str, advice: str) -> Iterator[None]:
         raise DropAutError(f"Cannot push to {repo}: {cause} {advice}".strip()) from error
 
 
-def ensure_repo(repo: str, *, private: bool, advice: str = "") -> str:
-    """Create the repository if need be, which also proves the login. Returns its full id."""
+def ensure_repo(repo: str, *, private: bool | None, licence: str | None = None, advice: str = "") -> Repository:
+    """Create the repository if need be, and find out now whatever would make the upload fail or mislead.
+
+    A new repository is private unless `private` is False. An existing one keeps its setting, so True refuses one
+    that is public.
+    """
     with _explained(repo, advice):
         if get_token() is None:
             raise DropAutError(f"you are not logged in. {_LOG_IN}")
+        if licence:
+            _check_licence_is_known(licence)
         api = HfApi()
+        is_private = private is not False
         try:
-            return api.create_repo(repo, private=private or None).repo_id
+            return Repository(api.create_repo(repo, private=is_private).repo_id, is_private)
         except HfHubHTTPError as error:
             if error.response.status_code not in (403, 409):  # a member may write to a repository but not create one
                 raise
-        repo = api.create_repo(repo, exist_ok=True).repo_id
+        repo = api.create_repo(repo, private=is_private, exist_ok=True).repo_id
         try:
             api.auth_check(repo, write=True)  # the call above succeeds for any repository that can be read
         except HfHubHTTPError as error:
             if error.response.status_code in (401, 403):
                 raise
-        if private and not api.model_info(repo).private:
+        existing = Repository(repo, bool(api.model_info(repo).private))
+        if private and not existing.is_private:
             raise DropAutError("it exists and is public. Make it private in its settings, or choose another name.")
-        return repo
+        if ADAPTER_CONFIG_NAME in api.list_repo_files(repo):
+            raise DropAutError(
+                "it holds a PEFT adapter, which Transformers would load in place of this model. "
+                f"Delete its {ADAPTER_CONFIG_NAME}, or choose another name."
+            )
+        return existing
 
 
-def upload(folder: Path, repo: str, *, advice: str, outdated: Sequence[str] = ()) -> str:
-    """Upload in one commit, so that a failure leaves the repository as it was. Returns its address.
+def _check_licence_is_known(licence: str) -> None:
+    """The Hub refuses a card whose licence is not on its list, and only the Hub has today's list."""
+    try:
+        ModelCard(f"---\n{ModelCardData(license=licence).to_yaml()}\n---\n").validate()
+    except ValueError:
+        raise DropAutError(
+            f"the Hub does not know --license {licence}. Use one of its ids, such as apache-2.0, mit or other."
+        ) from None
+
+
+def upload(folder: Path, repo: str, *, advice: str, outdated: Sequence[str] = ()) -> None:
+    """Upload in one commit, so that a failure leaves the repository as it was.
 
     Files that match the globs `outdated` describe an earlier model, and are deleted unless they are replaced.
     """
@@ -60,4 +102,3 @@ def upload(folder: Path, repo: str, *, advice: str, outdated: Sequence[str] = ()
         stale = {name for glob in outdated for name in fnmatch.filter(present, glob)}
         deletions = map(CommitOperationDelete, sorted(stale - {addition.path_in_repo for addition in additions}))
         api.create_commit(repo, [*additions, *deletions], commit_message="Upload with hf_dropaut")
-        return f"{api.endpoint}/{repo}"

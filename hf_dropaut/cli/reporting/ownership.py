@@ -12,6 +12,7 @@ from pathlib import Path
 from hf_dropaut.errors import DropAutError
 
 from ..data.files import file_hash
+from .disk import check_is_folder
 
 LEDGER = ".hf_dropaut.json"  # each file that we wrote, with the hashes that it may have
 RESULTS_FILE = "results.json"
@@ -42,9 +43,7 @@ def check_ours(folder: Path, names: Collection[str]) -> None:
     """Refuse, before any work is done, to write over a file that is not ours."""
     ours = written_by_us(folder)
     for name in sorted(names):
-        blocker = next((path for path in (folder / name).parents if path.exists()), folder)
-        if not blocker.is_dir():
-            raise DropAutError(f"{blocker} is a file. Choose a folder for the output.")
+        check_is_folder((folder / name).parent)
         if os.path.lexists(folder / name) and name not in ours:
             raise DropAutError(
                 f"{folder / name} was not written by hf-dropaut, which would replace it. "

@@ -42,6 +42,8 @@ HOUSEKEEPING = (
     "push_to_hub",
     "hub_model_id",
     "hub_private_repo",
+    "public",
+    "patched",
 )
 PATHS = ("dataset_name", "train_file", "validation_file", "test_file", "model_name_or_path")
 

@@ -17,10 +17,13 @@ from accelerate import Accelerator
 from hf_dropaut.errors import DropAutError
 
 from .. import migrations
+from ..reporting.disk import needing_room
 from ..reporting.ownership import follow_umask
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 PARTIAL = ".partial"
+RESUME_WITH_ROOM = "Free some space, and run the same command with --resume_from_checkpoint latest."
+_TRAINING_STATE = "training_state"
 _PROGRESS, _BEST = "progress.json", "best.safetensors"
 _NAME, _ATTEMPT = re.compile(r"checkpoint-(\d+)"), re.compile(r"unfinished-(\d+)")
 
@@ -146,10 +149,17 @@ def flush(folder: Path) -> None:
 
 @dataclass
 class Checkpoints:
+    """The checkpoints of one run.
+
+    Unless `is_model`, as with LoRA, the tensors have other names than the model's class expects. They then lie in a
+    subfolder, since that class would skip them all and start from random weights.
+    """
+
     accelerator: Accelerator
     folder: Path
     identity: dict[str, Any]
     keep: int
+    is_model: bool = True
 
     def save(self, progress: Progress, best_weights: dict[str, Tensor], *companions: Any) -> Path:
         """Write weights, levels, optimiser, schedule and each process's random state aside, then rename.
@@ -160,16 +170,13 @@ class Checkpoints:
         if self.accelerator.is_main_process:
             shutil.rmtree(partial, ignore_errors=True)
         self.accelerator.wait_for_everyone()
-        self.accelerator.save_state(str(partial))
-        self.accelerator.wait_for_everyone()
+        try:
+            with needing_room(final, RESUME_WITH_ROOM):
+                self._write(partial, progress, best_weights, companions)
+        except DropAutError:
+            shutil.rmtree(partial, ignore_errors=True)
+            raise
         if self.accelerator.is_main_process:
-            for companion in companions:
-                companion.save_pretrained(partial)
-            save_file(best_weights, partial / _BEST)
-            state = {"format_version": FORMAT_VERSION, "identity": self.identity, "progress": asdict(progress)}
-            (partial / _PROGRESS).write_text(json.dumps(state), encoding="utf-8")
-            follow_umask(partial)
-            flush(partial)
             if final in checkpoints_in(self.folder):
                 remove(final)
             partial.rename(final)
@@ -181,11 +188,25 @@ class Checkpoints:
         self.accelerator.wait_for_everyone()
         return final
 
+    def _write(self, folder: Path, progress: Progress, best_weights: dict[str, Tensor], companions: Any) -> None:
+        self.accelerator.save_state(str(folder if self.is_model else folder / _TRAINING_STATE))
+        self.accelerator.wait_for_everyone()
+        if not self.accelerator.is_main_process:
+            return
+        for companion in companions:
+            companion.save_pretrained(folder)
+        save_file(best_weights, folder / _BEST)
+        state = {"format_version": FORMAT_VERSION, "identity": self.identity, "progress": asdict(progress)}
+        (folder / _PROGRESS).write_text(json.dumps(state), encoding="utf-8")
+        follow_umask(folder)
+        flush(folder)
+
     def load(self, checkpoint: Path) -> dict[str, Tensor]:
         """Restore the training state, and return the best epoch's weights."""
+        state = checkpoint / _TRAINING_STATE if (checkpoint / _TRAINING_STATE).is_dir() else checkpoint
         try:
-            load(checkpoint / f"random_states_{self.accelerator.process_index}.pkl")  # Accelerate ignores a failure
-            self.accelerator.load_state(str(checkpoint))
+            load(state / f"random_states_{self.accelerator.process_index}.pkl")  # Accelerate ignores a failure
+            self.accelerator.load_state(str(state))
             return load_file(checkpoint / _BEST)
         except Exception as error:
             cause = f"{type(error).__name__}: {str(error)[:200]}"

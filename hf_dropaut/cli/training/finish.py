@@ -20,7 +20,7 @@ from hf_dropaut.patching.models import refresh_guards
 
 from ..data.batching import load_batches, ordered_batches, shuffled_batches, spread_batch
 from ..data.splits import stratified_order
-from ..reporting.folders import write_model_folder
+from ..reporting.folders import plain_if_foldable, write_model_folder
 from ..reporting.ownership import staged
 from ..reporting.plots import draw_plots
 from .metrics import score
@@ -93,12 +93,18 @@ def write_run(
     texts: Mapping[str, str],
     history: Mapping[str, Any],
     batch_size: int,
+    *,
+    patched: bool,
 ) -> None:
-    """Write a loadable model with its card, its plots and `texts`, which are further files by name."""
+    """Write a loadable model with its card, its plots and `texts`, which are further files by name.
+
+    The model is saved as its export, unless it cannot be folded or is to stay `patched`.
+    """
     rates, activations = unit_statistics(model, spread_batch(data.validation, min(_PROBE_EXAMPLES, batch_size)))
     vectors = {name: layer.scale.cpu() for name, layer in named_layers(model).items() if layer.scaled}
+    plain = None if patched else plain_if_foldable(model.cpu())  # the device need not hold both
     with staged(folder) as stage:
         for name, text in texts.items():
             (stage / name).write_text(text, encoding="utf-8")
         draw_plots(stage, history, rates, activations, vectors)
-        write_model_folder(stage, data.task, model, data.processor, results)
+        write_model_folder(stage, data.task, model, data.processor, results, plain=plain)

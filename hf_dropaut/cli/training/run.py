@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -15,12 +16,14 @@ from hf_dropaut.errors import DropAutError
 from ..data.report import describe_reading, rows_of
 from ..data.sources import DIGITS
 from ..data.splits import Splits
+from ..reporting.disk import locked, needing_room
 from ..reporting.folders import HISTORY_FILE, RESULTS_FILE, check_replaceable, check_run_folder
 from ..reporting.hub import ensure_repo
 from ..reporting.ownership import check_not_replaced
 from ..reporting.sharing import push
 from .arguments import PATHS, RECIPE_FILE, is_local, public_command, resolved_recipe
 from .checkpoints import (
+    RESUME_WITH_ROOM,
     Checkpoints,
     Progress,
     attempts_in,
@@ -54,15 +57,20 @@ def train(settings: TrainSettings) -> dict[str, Any] | None:
     if settings.output_dir is None:
         raise DropAutError("Say where the model should go with --output_dir.")
     folder = Path(settings.output_dir)
+    accelerator = start_accelerator(folder, settings.mixed_precision, split_commas(settings.report_to) or ())
+    with locked(folder) if accelerator.is_main_process else nullcontext():
+        return _train_in(folder, settings, accelerator)
+
+
+def _train_in(folder: Path, settings: TrainSettings, accelerator: Accelerator) -> dict[str, Any] | None:
     checkpoint = find_checkpoint(settings.resume_from_checkpoint, folder)
     settings = settings.continuing(flags_of(checkpoint)) if checkpoint else settings
     _check_output_dir(folder, overwrite=settings.overwrite_output_dir, resume=bool(settings.resume_from_checkpoint))
     check_not_replaced(folder, [getattr(settings, name) for name in PATHS], settings.model_name_or_path)
     work = work_folder(folder, checkpoint, is_finished=(folder / RESULTS_FILE).exists())
-    accelerator = start_accelerator(folder, settings.mixed_precision, split_commas(settings.report_to) or ())
     repo = settings.hub_model_id or folder.resolve().name
     if settings.push_to_hub and accelerator.is_main_process:
-        ensure_repo(repo, private=settings.hub_private_repo)
+        ensure_repo(repo, private=settings.private, licence=settings.license)
 
     with accelerator.main_process_first():  # the others then read its cache
         setup = set_up(settings)
@@ -81,9 +89,11 @@ def train(settings: TrainSettings) -> dict[str, Any] | None:
         work.mkdir(parents=True, exist_ok=True)
         accelerator.init_trackers("logs", {name: str(value) for name, value in identity.items()})
 
-    checkpoints = Checkpoints(accelerator, work, identity, settings.save_total_limit)
+    checkpoints = Checkpoints(accelerator, work, identity, settings.save_total_limit, is_model=not settings.lora)
     loop, progress = fit(accelerator, setup, settings, checkpoints, resume=checkpoint, on_start=on_start)
     model = loop.model
+    del loop  # with the optimiser's state, which makes room for the export
+    accelerator.free_memory()
 
     size, method = settings.eval_batch_size, settings.scale_method
     has_vectors = data.task.has_classes and not settings.no_scale_vectors
@@ -99,12 +109,14 @@ def train(settings: TrainSettings) -> dict[str, Any] | None:
     history = {"losses": progress.steering["history"]}
     history |= {name: getattr(progress, name) for name in ("validation", "rates", "best")}
     results |= {"license": settings.license} if settings.license else {}
-    write_run(
-        folder, model, data, results, {RECIPE_FILE: recipe_text, HISTORY_FILE: json.dumps(history)}, history, size
-    )
+    texts = {RECIPE_FILE: recipe_text, HISTORY_FILE: json.dumps(history)}
+    with needing_room(folder, RESUME_WITH_ROOM):
+        write_run(folder, model, data, results, texts, history, size, patched=settings.patched)
     promote(work, folder, RETRAIN)
     if settings.push_to_hub:
-        results["url"] = push(folder, repo, private=settings.hub_private_repo)
+        repository = push(folder, repo, private=settings.private, patched=settings.patched)
+        results["url"] = repository.url
+        print(f"Pushed to {repository}")
     return results
 
 

@@ -124,6 +124,7 @@ class TrainSettings(LoopSettings, OptimizerSettings, DropoutSettings, ModelSetti
 
     output_dir: str | None = flag(None, "Where the model, its card and the results go. Default: runs/RECIPE.")
     overwrite_output_dir: bool = flag(False, "Replace an earlier run in --output_dir.")
+    patched: bool = flag(False, "Save the model with its dropout layers, so that it needs hf_dropaut to load.")
     save_total_limit: int = flag(2, "How many checkpoints to keep.")
     resume_from_checkpoint: str | None = field(
         default=None,
@@ -137,9 +138,15 @@ class TrainSettings(LoopSettings, OptimizerSettings, DropoutSettings, ModelSetti
 
     push_to_hub: bool = flag(False, "Upload the finished model.")
     hub_model_id: str | None = flag(None, "The repository. Default: the name of --output_dir.")
-    hub_private_repo: bool = flag(False, "Create the repository as private.")
+    public: bool = flag(False, "Create the repository as public. By default a new one is private.")
+    hub_private_repo: bool = flag(False, "Refuse a repository that is public.")
     license: str | None = flag(None, "For the model card, such as apache-2.0.")
     hub_dataset_id: str | None = flag(None, "The Hub id that the card names, when the data are a local copy.")
+
+    @property
+    def private(self) -> bool | None:
+        """What the user asked the repository to be, if anything."""
+        return self.hub_private_repo if self.hub_private_repo or self.public else None
 
     def only(self, group: type[Group]) -> Group:
         """One group of these settings, for a function that needs no others."""
@@ -165,6 +172,8 @@ class TrainSettings(LoopSettings, OptimizerSettings, DropoutSettings, ModelSetti
         known = {name: None for task in all_tasks().values() for name in task.metrics}
         check_choice("--metric_for_best_model", self.best_metric, [*known, "loss"])
         check_licence(self.license)
+        if self.public and self.hub_private_repo:
+            raise DropAutError("--public and --hub_private_repo exclude each other. Give one.")
         if self.task is not None and self.best_metric not in (*task_named(self.task).metrics, "accuracy", "loss"):
             raise DropAutError(
                 f"--task {self.task} has no metric {self.best_metric}. Use {task_named(self.task).headline}."

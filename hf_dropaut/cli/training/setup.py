@@ -17,6 +17,7 @@ from ..data.batching import Examples
 from ..data.processors import image_processor, loading, text_processor
 from ..data.settings import DataSettings
 from ..data.splits import Splits, with_validation_in_train
+from ..reporting.learned import Learned
 from ..tasks import Task, classification, infer_task, task_named
 from .lora import with_adapters
 from .settings import ModelSettings, TrainSettings
@@ -92,8 +93,11 @@ def build_model(setup: Setup, dropout: DropAutConfig | None) -> Any:
             model = auto.from_pretrained(name, config=config, dtype=torch.float32, ignore_mismatched_sizes=True)
         else:
             model = auto.from_config(config)
+    learned = Learned.beside(name) if name and dropout and not isinstance(config, PatchedConfig) else None
     if dropout is None:
         model = export_plain(model) if isinstance(config, PatchedConfig) else model
+    elif learned and _agrees(learned.record.settings, dropout):
+        learned.carry_over(model)
     elif not isinstance(config, PatchedConfig):
         patch_model(model, dropout, example_inputs=example)
     elif not _agrees(read_record(config).settings, dropout):
