@@ -107,7 +107,8 @@ def test_an_edited_file_is_read_again(tmp_path):
     ],
 )
 def test_labels_keep_their_names(tmp_path, values, classes):
-    assert splits_of(write_reviews(tmp_path / "a.csv", [("x", value) for value in 10 * values])).classes == classes
+    rows = [(f"text {number}", value) for number, value in enumerate(10 * values)]
+    assert splits_of(write_reviews(tmp_path / "a.csv", rows)).classes == classes
 
 
 def test_sentence_pairs(tmp_path):
@@ -212,7 +213,7 @@ def test_folders_of_splits(tmp_path):
     assert (len(splits.train), len(splits.validation), len(splits.test)) == (40, 6, 8)
 
     def shard(labels):
-        rows = Dataset.from_dict({"text": ["x"] * len(labels), "label": labels})
+        rows = Dataset.from_dict({"text": [f"text {number}" for number in range(len(labels))], "label": labels})
         return rows.cast_column("label", ClassLabel(names=["worse", "better"]))
 
     hidden_test = DatasetDict(train=shard([1, 0] * 20), test=shard([-1] * 9))
@@ -241,7 +242,7 @@ def test_two_files_for_one_split_are_refused(tmp_path):
 def test_text_shards_are_read_as_one_file_is(tmp_path):
     for number in (1, 2):
         write_reviews(tmp_path / f"train_{number}.csv", [("NA", label) for label in ("007", "042") * 10])
-    splits = load_splits(DataSettings(dataset_name=str(tmp_path)), 0)
+    splits = load_splits(DataSettings(dataset_name=str(tmp_path), split_copies=True), 0)
     assert {row for part in contents(splits) for row in part} == {("NA", "007"), ("NA", "042")}
     assert splits.train.table.where(20).endswith("train_2.csv, row 2")
 

@@ -4,12 +4,13 @@ import numpy as np
 import pytest
 from transformers import AutoTokenizer, pipeline
 
-from helpers import cli, review_rows, write_reviews
+from helpers import TEXT_FLAGS, assert_same_tensors, cli, review_rows, train, weights_of, write_reviews
 from hf_dropaut import DropAutError
 from hf_dropaut.cli.data.batching import shuffled_batches
 from hf_dropaut.cli.data.settings import DataSettings
 from hf_dropaut.cli.data.splits import load_splits
-from hf_dropaut.cli.data.text import TextExamples, train_wordpiece, with_clean_up
+from hf_dropaut.cli.data.text import TextExamples, with_clean_up
+from hf_dropaut.cli.data.vocabulary import MIN_ROWS, train_wordpiece
 
 MESSY, TIDY = "GREAT<br /><br />film,   3 < 4 <i>Café</i>", "great film, 3 < 4 café"
 
@@ -29,12 +30,36 @@ def test_the_vocabulary_is_reproducible_and_from_the_training_split_alone(splits
 
 
 def test_symbols_inside_words_do_not_change_the_vocabulary_from_run_to_run(tmp_path):
-    rows = [{"text": f"good{a}{b} film", "label": a < b} for a in "😀😡£©°´" for b in "😀😡£©°´"]
+    rows = [{"text": f"good{a}{b} good film", "label": a < b} for a in "😀😡£©°´" for b in "😀😡£©°´"]
     (path := tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, rows)))
     train = load_splits(DataSettings(train_file=str(path)), 0).train
     first, *others = (train_wordpiece(train, 60, clean=False).get_vocab() for _ in range(5))
     assert others == [first] * 4
     assert first["##o"] < first["d"] < first["##£"] < first["##😀"] < first["good"]
+
+
+def test_the_vocabulary_takes_no_word_or_piece_from_a_few_rows(tmp_path):
+    rows = [
+        *((f"film {number} by zanele", "a") for number in range(MIN_ROWS)),
+        *((f"film {number} by przybylski", "b") for number in range(MIN_ROWS - 1)),
+        *[("ask for thorvaldsen", "a"), ("Ask for  Thorvaldsen", "a")] * 10,
+        ("xiuhtecuhtli " * 50, "b"),
+    ]
+    path = str(write_reviews(tmp_path / "a.csv", rows))
+    tokenizer = train_wordpiece(load_splits(DataSettings(None, None, path, path, path), 0).train, 5000, clean=False)
+    pieces = {piece.removeprefix("##") for piece in tokenizer.get_vocab().keys() - set(tokenizer.all_special_tokens)}
+    assert {piece for piece in pieces if len(piece) > 1 and piece not in "film by zanele"} == set()
+    assert tokenizer.tokenize("zanele xiuh") == ["zanele", "x", "##i", "##u", "##h"]
+
+
+def test_a_resumed_run_keeps_the_vocabulary_of_its_checkpoint(tmp_path, reviews, monkeypatch):
+    flags = (*TEXT_FLAGS, "--train_file", reviews, "--num_train_epochs", 2, "--no_scale_vectors", "--clean_text")
+    train(tmp_path / "first", *flags)
+    monkeypatch.setattr("hf_dropaut.cli.data.vocabulary.MIN_ROWS", 1000)
+    train(tmp_path / "second", *flags, "--resume_from_checkpoint", min((tmp_path / "first").glob("checkpoint-*")))
+    assert_same_tensors(weights_of(tmp_path / "first"), weights_of(tmp_path / "second"))
+    first, second = (AutoTokenizer.from_pretrained(tmp_path / name) for name in ("first", "second"))
+    assert first(MESSY) == second(MESSY)
 
 
 def test_the_clean_up_is_only_applied_when_asked_for(splits):

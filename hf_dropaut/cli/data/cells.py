@@ -1,9 +1,10 @@
-"""Cells that hold more than a word: lists, which text files store in several ways, and numbers."""
+"""Cells that hold more than a word: lists, which text files store in several ways, numbers, and images."""
 
 import ast
 import json
 import math
 import re
+from pathlib import Path
 from typing import Any
 
 from datasets import ClassLabel
@@ -51,3 +52,15 @@ def as_number(value: Any) -> float:
             f"the target {brief(text, 40)!r} is not a plain number. Write it as in 1234.5, or delete the row."
         )
     return number
+
+
+def image_source(cell: Any, folder: Path) -> Path | bytes:
+    """What a cell stands for: the bytes that it embeds, or a file that it names relative to `folder`."""
+    cell = (cell["bytes"] or cell["path"]) if isinstance(cell, dict) else cell
+    if not cell:
+        raise DropAutError("the image is missing. Fill it in, or delete the row.")
+    return cell if isinstance(cell, bytes) else path_in(folder, cell)
+
+
+def path_in(folder: Path, cell: object) -> Path:
+    return folder / str(cell).strip().replace("\\", "/")

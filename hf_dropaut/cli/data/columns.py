@@ -9,6 +9,7 @@ from datasets import ClassLabel, Image
 
 from hf_dropaut.errors import DropAutError, first_few
 
+from .cells import as_words
 from .files import IMAGE_SUFFIXES, ROW, Table
 from .settings import DataSettings
 
@@ -41,6 +42,12 @@ class Columns:
         inputs = tuple(find_column(table, name) for name in self.inputs)
         more = tuple(find_column(table, name) for name in self.more_labels)
         return replace(self, label=self.label and find_column(table, self.label), inputs=inputs, more_labels=more)
+
+    def text_of(self, cell: Any) -> str:
+        """An input cell as text. A missing text is an empty one."""
+        if self.are_words:
+            return " ".join(as_words(cell))
+        return "" if cell is None else str(cell).strip()
 
 
 def infer_columns(table: Table, settings: DataSettings, *, labelled: bool = True) -> Columns:

@@ -19,6 +19,7 @@ from .formats import MAX_TEXT_CHARACTERS, ROW, TABLE_SUFFIXES, Rows, format_of, 
 __all__ = ["IMAGE_SUFFIXES", "MAX_TEXT_CHARACTERS", "ROW", "TABLE_SUFFIXES", "Table", "read_table", "visible"]
 
 IMAGE_SUFFIXES = (".avif", ".bmp", ".gif", ".heic", ".jfif", ".jpeg", ".jpg", ".png", ".ppm", ".tif", ".tiff", ".webp")
+_BATCH_BYTES = 2**21
 _READERS = 2  # part of the cache key: raise it when a file would be read differently
 
 
@@ -45,8 +46,17 @@ class Table:
         return f"{origin}, row {self.rows[index][ROW] if ROW in self.rows.column_names else index + 1}"
 
     def values(self, column: str) -> Iterator[Any]:
-        for batch in self.rows.select_columns([column]).iter(1000):
+        for batch in self.rows.select_columns([column]).iter(self.batch_size):
             yield from batch[column]
+
+    @property
+    def batch_size(self) -> int:
+        """How many rows to hold in memory at once."""
+        return rows_per_batch(self.rows.data.nbytes // max(1, self.rows.data.num_rows))
+
+
+def rows_per_batch(row_bytes: int) -> int:
+    return min(max(1, _BATCH_BYTES // max(1, row_bytes)), 1000)
 
 
 def read_table(path: Path, encoding: str) -> Table:

@@ -17,6 +17,7 @@ from transformers import ViTImageProcessor
 from hf_dropaut.errors import DropAutError
 
 from .batching import Batch
+from .cells import image_source, path_in
 from .pixel_grid import PixelGrid
 from .splits import Split
 
@@ -47,18 +48,6 @@ def open_image(source: str | Path | bytes) -> Image.Image:
         raise DropAutError(f"{name} is unreadable ({cause}). Replace or remove it.") from None
 
 
-def image_source(cell: Any, folder: Path) -> Path | bytes:
-    """What a cell stands for: the bytes that it embeds, or a file that it names relative to `folder`."""
-    cell = (cell["bytes"] or cell["path"]) if isinstance(cell, dict) else cell
-    if not cell:
-        raise DropAutError("the image is missing. Fill it in, or delete the row.")
-    return cell if isinstance(cell, bytes) else _path_in(folder, cell)
-
-
-def _path_in(folder: Path, cell: object) -> Path:
-    return folder / str(cell).strip().replace("\\", "/")
-
-
 def decode_images(split: Split) -> Dataset:
     """Open every image once, so that a bad one stops the run before it starts."""
     rows, folder = split.inputs(), split.table.folder.absolute()
@@ -78,7 +67,7 @@ def decode_images(split: Split) -> Dataset:
         )
 
     # Files can change under an unchanged table, so their times belong in the cache key.
-    files = (_path_in(folder, value) for batch in rows.iter(1000) for value in batch[column] if isinstance(value, str))
+    files = (path_in(folder, value) for batch in rows.iter(1000) for value in batch[column] if isinstance(value, str))
     times = hash(tuple(path.stat().st_mtime_ns for path in files if path.exists()))
     return rows.map(
         decode,

@@ -15,10 +15,10 @@ from pyarrow import parquet
 
 from hf_dropaut.errors import DropAutError
 
+from .cells import image_source
 from .columns import infer_columns
 from .files import IMAGE_SUFFIXES, Table, as_text, files_in
 from .formats import ROW, Rows, format_of, read_rows
-from .images import image_source
 from .settings import DataSettings
 
 PREDICTION = "prediction"

@@ -5,14 +5,15 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from transformers import MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING, AutoImageProcessor, AutoTokenizer
+from transformers import MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING, AutoImageProcessor, AutoTokenizer, BertTokenizer
 
 from hf_dropaut.errors import DropAutError, brief
 
 from .formats import MAX_TEXT_CHARACTERS
 from .images import fit_image_processor, open_image
 from .splits import Split
-from .text import train_wordpiece, with_clean_up
+from .text import with_clean_up
+from .vocabulary import train_wordpiece
 
 DEFAULT_MAX_LENGTH = 512
 
@@ -48,13 +49,18 @@ def image_processor(name: str | None, config: Any, train: Split, *, normalize: b
     return fit_image_processor(train, getattr(config, "image_size", 224), normalize=normalize)
 
 
-def text_processor(name: str | None, config: Any, train: Split, *, clean: bool, max_length: int | None) -> Any:
-    """`config` is adapted to the tokenizer."""
+def text_processor(
+    name: str | None, config: Any, train: Split, *, clean: bool, max_length: int | None, checkpoint: Path | None = None
+) -> Any:
+    """`config` is adapted to the tokenizer. A run from scratch goes on with the vocabulary of its `checkpoint`."""
     if name:
         tokenizer = load_processor(name, config)
         tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     else:
-        tokenizer = train_wordpiece(train, config.vocab_size, clean=clean)
+        if checkpoint:
+            tokenizer = BertTokenizer(vocab=load_processor(str(checkpoint), config).get_vocab())
+        else:
+            tokenizer = train_wordpiece(train, config.vocab_size, clean=clean)
         config.vocab_size = len(tokenizer)
         config.bos_token_id, config.eos_token_id = tokenizer.cls_token_id, tokenizer.sep_token_id
         if getattr(config, "type_vocab_size", 0) < 2:

@@ -1,11 +1,9 @@
 """What was read: printed before training, and kept for the model card."""
 
-import hashlib
 import warnings
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -13,8 +11,8 @@ from hf_dropaut.errors import brief, first_few
 
 from .batching import Examples
 from .columns import column_names, listed
+from .copies import mark_of
 from .formats import TABLE_SUFFIXES, format_of
-from .images import image_source
 from .splits import Split, Splits
 
 SUSPICIOUS = 0.05  # the share of empty texts, or of held-out rows that are also in train, that gives a warning
@@ -84,8 +82,9 @@ def _class_counts(splits: Splits) -> list[int]:
 
 
 def _overlaps(parts: Mapping[str, Split]) -> Iterator[str]:
-    empty = Counter[str]()
-    marks = {name: np.fromiter(_marks(part, name, empty), np.uint64, len(part)) for name, part in parts.items()}
+    marks = {name: part.marks for name, part in parts.items()}
+    nothing = mark_of([""] * len(parts["train"].columns.inputs))
+    empty = Counter({name: int((marks[name] == np.uint64(nothing)).sum()) for name in parts})
     if empty.total():
         yield "Empty texts: " + ", ".join(f"{empty[name]:,} in {name}" for name in parts)
     pairs = (("validation", "train"), ("test", "train"), ("test", "validation"))
@@ -103,19 +102,3 @@ def _overlaps(parts: Mapping[str, Split]) -> Iterator[str]:
                 "will be too good. Remove the duplicates.",
                 stacklevel=3,
             )
-
-
-def _marks(part: Split, name: str, empty: Counter[str]) -> Iterator[int]:
-    """A hash of each row's inputs."""
-    for batch in part.inputs().iter(1000):
-        for row in zip(*batch.values(), strict=True):
-            contents = [_content(part, value) for value in row]
-            empty[name] += not any(contents)
-            yield int.from_bytes(hashlib.blake2b(b"\0".join(contents), digest_size=8).digest())
-
-
-def _content(part: Split, value: Any) -> bytes:
-    if part.columns.is_image:
-        source = image_source(value, part.table.folder)
-        return source if isinstance(source, bytes) else source.read_bytes()
-    return value if isinstance(value, bytes) else str("" if value is None else value).strip().encode(errors="replace")

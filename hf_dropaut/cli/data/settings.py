@@ -42,6 +42,7 @@ class DataSettings:
     no_image_normalization: bool = flag(False, "From scratch: only scale pixels to [0, 1], as the MNIST runs do.")
     label_noise: float = flag(0.0, "For experiments: the share of train and validation labels to draw at random.")
     augmentation: list[str] | None = flag(None, f"Any of {', '.join(AUGMENTATIONS)}; or none.")
+    split_copies: bool = flag(False, "Let copies of a row fall into different splits, which inflates the scores.")
 
     def check(self) -> None:
         if bool(self.dataset_name) == bool(self.train_file):

@@ -1,16 +1,24 @@
 """The three splits of a run: which rows, and their classes."""
 
+import hashlib
+import json
 import warnings
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 from datasets import Dataset, Image
 
 from hf_dropaut.errors import DropAutError
 
+from .cells import image_source
 from .columns import Columns, infer_columns
+from .copies import Copies, mark_of
 from .files import Table
 from .labels import classes_of, is_unlabelled, read_labels
+from .progress import with_progress
 from .settings import DataSettings
 from .sources import load_tables
 
@@ -43,6 +51,27 @@ class Split:
     def where(self, position: int) -> str:
         return self.table.where(int(self.indices[position]))
 
+    def contents(self, stage: str) -> Iterator[list[Any]]:
+        """Each row's texts, or the bytes of its image. `stage` is what a progress bar shows."""
+        batches = self.inputs().iter(self.table.batch_size)
+        rows = (row for batch in batches for row in zip(*batch.values(), strict=True))
+        for row in with_progress(rows, stage, len(self)):
+            yield [self._content(cell) for cell in row]
+
+    def _content(self, cell: Any) -> str | bytes:
+        if not self.columns.is_image:
+            return self.columns.text_of(cell)
+        try:
+            source = image_source(cell, self.table.folder)
+            return source if isinstance(source, bytes) else source.read_bytes()
+        except (DropAutError, OSError):  # decoding names the row and the cause, if the row is used
+            return str(cell)
+
+    @cached_property
+    def marks(self) -> np.ndarray:
+        """A number for each row, which its copies share."""
+        return np.fromiter(map(mark_of, self.contents("Finding copies")), np.uint64, len(self))
+
 
 @dataclass(frozen=True)
 class Splits:
@@ -53,6 +82,20 @@ class Splits:
 
     def parts(self) -> dict[str, Split]:
         return {"train": self.train, "validation": self.validation, "test": self.test}
+
+    def test_in_train(self) -> np.ndarray:
+        """Whether each test row has a copy among the training rows, as a user's own test file may."""
+        return np.isin(self.test.marks, self.train.marks)
+
+    def digest(self) -> str:
+        """A hash of all that training sees: the classes, and the train and validation rows in their order."""
+        digest = hashlib.sha256(json.dumps([self.classes, len(self.train)]).encode())
+        for part in (self.train, self.validation):
+            for contents, label in zip(part.contents("Checking the data"), part.labels, strict=True):
+                for content in (*contents, str(label.tolist())):
+                    data = content if isinstance(content, bytes) else content.encode(errors="replace")
+                    digest.update(len(data).to_bytes(8) + data)
+        return digest.hexdigest()
 
 
 class Reader:
@@ -74,8 +117,9 @@ def load_splits(settings: DataSettings, seed: int, reader: Reader | None = None)
     table = tables["train"]
     columns = reader.columns(table, settings)
     classes = reader.classes(table, columns)
-    train = Split(table, columns, np.arange(len(table.rows)), reader.labels(table, columns, classes))
-    total, held_out = len(train), {}
+    carving = _Carving(_whole(table, columns, classes, reader), split_copies=settings.split_copies)
+    total = len(table.rows)
+    held_out = {}
     for stream, (name, fraction, limit) in enumerate(
         [
             ("test", settings.test_fraction, settings.max_test_samples or settings.max_eval_samples),
@@ -86,8 +130,8 @@ def load_splits(settings: DataSettings, seed: int, reader: Reader | None = None)
         if given := _given_split(tables.get(name), columns, classes, reader):
             held_out[name] = sample(given, limit, rng)
         else:
-            train, held_out[name] = carve(train, min(max(1, round(fraction * total)), limit or total), rng)
-    train = sample(train, settings.max_train_samples, np.random.default_rng([seed, 2]))
+            held_out[name] = carving.hold_out(min(max(1, round(fraction * total)), limit or total), rng)
+    train = carving.rest(settings.max_train_samples, np.random.default_rng([seed, 2]))
     if len(held_out["validation"]) < SMALL_VALIDATION:
         warnings.warn(
             f"The validation set has only {len(held_out['validation'])} examples, so steering and the choice of the "
@@ -117,6 +161,10 @@ def _given_split(table: Table | None, columns: Columns, classes: list[str], read
     columns = columns.in_table(table)
     if columns.label and is_unlabelled(table, columns.label):
         return None
+    return _whole(table, columns, classes, reader)
+
+
+def _whole(table: Table, columns: Columns, classes: list[str], reader: Reader) -> Split:
     return Split(table, columns, np.arange(len(table.rows)), reader.labels(table, columns, classes))
 
 
@@ -141,16 +189,48 @@ def sample(split: Split, limit: int | None, rng: np.random.Generator) -> Split:
     return split.subset(np.sort(stratified_order(split.labels, rng)[:limit]))
 
 
-def carve(split: Split, size: int, rng: np.random.Generator) -> tuple[Split, Split]:
-    """What is left, and `size` held-out rows. Every class keeps a row."""
-    size = min(size, len(split) - len(np.unique(strata(split.labels))))
-    if size < 1:
-        raise DropAutError(
-            f"{split.table.origin} has too few rows to hold any out. "
-            "Add rows, or give --validation_file and --test_file."
-        )
-    order = stratified_order(split.labels, rng)
-    return split.subset(np.sort(order[:-size])), split.subset(np.sort(order[-size:]))
+class _Carving:
+    """Divides a table into held-out splits and the rest, with the copies of a row on one side.
+
+    Each random order is drawn as if there were no copies, so a few of them change only a few rows of a split.
+    """
+
+    def __init__(self, whole: Split, *, split_copies: bool) -> None:
+        self._whole = whole
+        self._split_copies = split_copies
+        self._pool = whole.indices  # the rows that would be left if there were no copies
+        self._left = np.ones(len(whole), bool)
+
+    @cached_property
+    def _copies(self) -> Copies:
+        return Copies(self._whole.indices if self._split_copies else self._whole.marks)
+
+    def _order(self, rng: np.random.Generator) -> np.ndarray:
+        return self._pool[stratified_order(self._whole.labels[self._pool], rng)]
+
+    def _remaining(self, order: np.ndarray) -> np.ndarray:
+        """The rows that are left: in `order`, and then those that stayed for the sake of their copies."""
+        rows = np.r_[order, np.setdiff1d(self._whole.indices, order)]
+        return rows[self._left[rows]]
+
+    def hold_out(self, size: int, rng: np.random.Generator) -> Split:
+        """About `size` rows. Every class keeps one."""
+        order = self._order(rng)
+        remaining = self._remaining(order)
+        keep = remaining[np.unique(strata(self._whole.labels)[remaining], return_index=True)[1]]
+        size = min(size, len(order) - len(keep))
+        rows = self._copies.take(self._remaining(order[::-1]), size, keep=keep) if size > 0 else np.zeros(0, int)
+        if not len(rows):
+            raise DropAutError(
+                f"{self._whole.table.origin} has too few rows to hold any out, counting the copies of a row as one. "
+                "Add rows, or give --validation_file and --test_file."
+            )
+        self._pool = np.sort(order[:-size])
+        self._left = self._copies.left()
+        return self._whole.subset(rows)
+
+    def rest(self, limit: int | None, rng: np.random.Generator) -> Split:
+        return self._whole.subset(np.sort(self._remaining(self._order(rng))[:limit]))
 
 
 def with_validation_in_train(splits: Splits) -> Splits:

@@ -1,26 +1,23 @@
 """Tokenizers, and texts as dynamically padded batches."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from datasets.fingerprint import Hasher
-from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers, trainers
-from transformers import BertTokenizer, PreTrainedTokenizerFast
+from tokenizers import Regex, Tokenizer, normalizers
+from transformers import PreTrainedTokenizerFast
 
 from hf_dropaut.batches import IGNORED_LABEL
 from hf_dropaut.errors import DropAutError
 
 from .batching import Batch
-from .cells import as_words
 from .files import MAX_TEXT_CHARACTERS
 from .splits import Split
 
-_SPECIAL_TOKENS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
 
-
-def _clean_up() -> list[normalizers.Normalizer]:
+def clean_up() -> list[normalizers.Normalizer]:
     """The paper's preparation of IMDb: no HTML tags, no repeated spaces, lower case."""
     tags, spaces = Regex(r"</?[a-zA-Z][^<>]*>"), Regex(r"\s+")
     return [normalizers.Replace(tags, " "), normalizers.Replace(spaces, " "), normalizers.Lowercase()]
@@ -32,7 +29,7 @@ def with_clean_up(tokenizer: Any) -> PreTrainedTokenizerFast:
     It becomes the generic class, because BertTokenizer and its like rebuild their normaliser when they load.
     """
     backend = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
-    backend.normalizer = normalizers.Sequence([*_clean_up(), *filter(None, [backend.normalizer])])
+    backend.normalizer = normalizers.Sequence([*clean_up(), *filter(None, [backend.normalizer])])
     return PreTrainedTokenizerFast(
         tokenizer_object=backend,
         model_input_names=tokenizer.model_input_names,
@@ -41,49 +38,19 @@ def with_clean_up(tokenizer: Any) -> PreTrainedTokenizerFast:
     )
 
 
-def train_wordpiece(split: Split, vocab_size: int, *, clean: bool) -> BertTokenizer:
-    """A lower-casing WordPiece tokenizer, the same for the same texts."""
-    normalizer = normalizers.Sequence([*(_clean_up() if clean else []), normalizers.BertNormalizer()])
-
-    def texts() -> Iterator[list[str]]:
-        for number, rows in enumerate(split.inputs().iter(1000)):
-            yield from _checked_texts(split, rows, range(1000 * number, len(split)))
-
-    def trained(first: list[str]) -> dict[str, int]:
-        trainer = trainers.WordPieceTrainer(vocab_size=vocab_size, special_tokens=first, show_progress=False)
-        backend = Tokenizer(models.WordPiece(unk_token="[UNK]"))
-        backend.normalizer, backend.pre_tokenizer = normalizer, pre_tokenizers.BertPreTokenizer()
-        backend.train_from_iterator(texts(), trainer)
-        return backend.get_vocab()
-
-    # The trainer numbers its "##x" pieces in hash order, and breaks ties by number. Listing them first fixes both.
-    seen = {character for batch in texts() for character in set("".join(batch))}
-    alphabet = sorted(set(normalizer.normalize_str("".join(sorted(seen)))) - {" "})
-    listed = _SPECIAL_TOKENS + [f"##{character}" for character in alphabet if character.isalnum()]
-    vocabulary = trained(listed)
-    # Only training shows which symbols, such as emoji, continue a word. The other numbers must stay, for checkpoints.
-    ordered = sorted(vocabulary, key=vocabulary.__getitem__)
-    symbols = [piece for piece in ordered[len(listed) :] if len(piece) == 3 and piece.startswith("##")]
-    if len(symbols) > 1:
-        vocabulary = trained(ordered[: vocabulary[symbols[0]]] + sorted(symbols))
-    return BertTokenizer(vocab=vocabulary)
-
-
 def _checked_texts(split: Split, rows: dict[str, list[Any]], positions: Sequence[int]) -> list[list[str]]:
     """One list of texts for each input column. A missing text is an empty one."""
-    columns = [[_text_of(value, split.columns.are_words) for value in rows[name]] for name in split.columns.inputs]
-    for column in columns:
-        for position, text in zip(positions, column, strict=False):
-            if len(text) > MAX_TEXT_CHARACTERS:
-                raise DropAutError(
-                    f"{split.where(position)}: the text is over the limit of {MAX_TEXT_CHARACTERS:,} characters. "
-                    "Shorten it."
-                )
+    columns = [[split.columns.text_of(value) for value in rows[name]] for name in split.columns.inputs]
+    for position, texts in zip(positions, zip(*columns, strict=True), strict=True):
+        check_length(split, position, texts)
     return columns
 
 
-def _text_of(value: Any, is_words: bool) -> str:
-    return " ".join(as_words(value)) if is_words else "" if value is None else str(value).strip()
+def check_length(split: Split, position: int, texts: Sequence[str]) -> None:
+    if max(map(len, texts)) > MAX_TEXT_CHARACTERS:
+        raise DropAutError(
+            f"{split.where(position)}: the text is over the limit of {MAX_TEXT_CHARACTERS:,} characters. Shorten it."
+        )
 
 
 class TextExamples:

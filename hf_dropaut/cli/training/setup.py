@@ -2,6 +2,7 @@
 
 import copy
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -19,6 +20,7 @@ from ..data.settings import DataSettings
 from ..data.splits import Splits, with_validation_in_train
 from ..reporting.learned import Learned
 from ..tasks import Task, classification, infer_task, task_named
+from .checkpoints import find_checkpoint
 from .lora import with_adapters
 from .settings import ModelSettings, TrainSettings
 
@@ -55,7 +57,10 @@ def set_up(settings: TrainSettings) -> Setup:
     if splits.train.columns.is_image:
         processor = image_processor(name, config, splits.train, normalize=not reading.no_image_normalization)
     else:
-        processor = text_processor(name, config, splits.train, clean=reading.clean_text, max_length=reading.max_length)
+        checkpoint = find_checkpoint(settings.resume_from_checkpoint, Path(settings.output_dir or ""))
+        processor = text_processor(
+            name, config, splits.train, clean=reading.clean_text, max_length=reading.max_length, checkpoint=checkpoint
+        )
     task.configure(config, splits)
     everything = with_validation_in_train(splits) if settings.retrain_on_all else None
     all_data = prepare_data(reading, everything, processor, task) if everything else None
