@@ -2,10 +2,12 @@
 
 import inspect
 import itertools
+import random
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 import torch
 from accelerate.utils import extract_model_from_parallel, send_to_device
 from torch import Tensor, nn
@@ -23,8 +25,29 @@ def eval_mode(model: nn.Module) -> Iterator[None]:
     try:
         yield
     finally:
+        model.train(any(training for _, training in modes))  # some modules clear a cache here
         for module, training in modes:
             module.training = training
+
+
+@contextmanager
+def forked_rng(device: torch.device) -> Iterator[None]:
+    """Afterwards the generators of Python, NumPy, the CPU and `device` are as they were."""
+    python_state = random.getstate()
+    numpy_state = np.random.get_state()
+    is_accelerator = device.type not in ("cpu", "meta")
+    with torch.random.fork_rng(
+        [device] if is_accelerator else [], device_type=device.type if is_accelerator else "cpu"
+    ):
+        try:
+            yield
+        finally:
+            random.setstate(python_state)
+            np.random.set_state(numpy_state)
+
+
+def device_of(model: nn.Module) -> torch.device:
+    return next(itertools.chain(model.parameters(), model.buffers()), torch.empty(0)).device
 
 
 def unwrap(model: nn.Module) -> nn.Module:
@@ -34,8 +57,7 @@ def unwrap(model: nn.Module) -> nn.Module:
 
 
 def to_device(model: nn.Module, batch: Any) -> Any:
-    device = next(itertools.chain(model.parameters(), model.buffers()), torch.empty(0)).device
-    return send_to_device(dict(batch) if isinstance(batch, Mapping) else batch, device)
+    return send_to_device(dict(batch) if isinstance(batch, Mapping) else batch, device_of(model))
 
 
 def run(model: nn.Module, batch: Any) -> tuple[Any, Tensor | None]:

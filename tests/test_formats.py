@@ -21,6 +21,7 @@ from zoo import as_if_trained, assert_same_logits, auto_class_of, batch_of, buil
 
 FIXTURES = ROOT / "tests/fixtures"
 FIRST = FIXTURES / "format_1"
+SECOND = FIXTURES / "format_2"
 MODELS = [path.parent for path in sorted(FIXTURES.glob("*/*/config.json")) if (path.parent / "expected.json").exists()]
 SITES = json.loads((FIRST / "sites.json").read_text())
 
@@ -105,35 +106,71 @@ def test_a_state_dict_loads_whole(name, make):
     assert_as_expected(model, FIRST / name)
 
 
-@pytest.mark.parametrize("recipe", ["recipe.yaml", "saved-recipe.yaml"])
-def test_a_half_finished_run_ends_as_it_would_have(tmp_path, recipe):
-    shutil.copytree(FIRST / "half-run/checkpoint-13", tmp_path / "checkpoint-13")
-    results = train(tmp_path, "--recipe", FIRST / "half-run" / recipe, "--resume_from_checkpoint", "latest")
-    expected = json.loads((FIRST / "half-run/expected.json").read_text())
-    losses = json.loads((tmp_path / "history.json").read_text())["losses"]
-    assert losses == [pytest.approx(entry, abs=1e-3) for entry in expected["losses"]]
-    assert results["test_log_loss"] == pytest.approx(expected["test_log_loss"], abs=1e-3)
+@pytest.mark.parametrize(
+    ("checkpoint", "recipe"),
+    [
+        (FIRST / "half-run/checkpoint-13", "saved-recipe.yaml"),
+        (FIRST / "half-run/checkpoint-13", "recipe.yaml"),
+        (SECOND / "half-run/checkpoint-63", "saved-recipe.yaml"),
+        (SECOND / "gain/checkpoint-7", "saved-recipe.yaml"),
+    ],
+    ids=["1", "1 as typed", "2", "2 with gain"],
+)
+def test_a_half_finished_run_goes_on(tmp_path, checkpoint, recipe):
+    shutil.copytree(checkpoint, tmp_path / checkpoint.name)
+    results = train(tmp_path, "--recipe", checkpoint.parent / recipe, "--resume_from_checkpoint", "latest")
+    saved = json.loads((checkpoint / "progress.json").read_text())["progress"]
+    before = saved.get("steering", {}).get("history") or saved["losses"]
+    after = json.loads((tmp_path / "history.json").read_text())["losses"]
+    assert after[: len(before)] == before
+    assert after[-1]["step"] == results["run"]["steps"] > saved["step"]
+    assert after[len(before)]["strength"] == pytest.approx(before[-1].get("strength", 0), abs=0.3)
+    optimizer = torch.load(tmp_path / f"checkpoint-{after[-1]['step']}/optimizer.bin", weights_only=True)
+    assert {int(state["step"]) for state in optimizer["state"].values()} == {after[-1]["step"]}
 
 
-def resumed_trainer(folder, settings, gain):
-    rows = [{"input_ids": torch.tensor([1, 3 + i % 9, 3 + i % 7, 2]), "labels": i % 2} for i in range(48)]
-    model = hd.patch_model(AutoModelForSequenceClassification.from_pretrained(FIRST / "adapter/base"), **settings)
-    arguments = TrainingArguments(folder, max_steps=20, save_steps=8, learning_rate=0.01, use_cpu=True)
-    trainer = Trainer(model, arguments, train_dataset=rows[:32], callbacks=[hd.DropAutCallback(rows[32:], gain=gain)])
-    trainer.train(resume_from_checkpoint=str(FIRST / "trainer/checkpoint-8"))
-    return trainer
+@pytest.mark.parametrize(
+    ("checkpoint", "is_patched", "count", "steps"),
+    [
+        (FIRST / "trainer/checkpoint-8", True, 32, 20),
+        (SECOND / "callback/checkpoint-62", True, 16, 80),
+        (SECOND / "trainer/checkpoint-62", False, 16, 80),
+    ],
+    ids=["1", "2 from the callback", "2"],
+)
+def test_a_trainers_checkpoint_goes_on(tmp_path, checkpoint, is_patched, count, steps):
+    rows = [{"input_ids": torch.tensor([1, 3 + i % 9, 3 + i % 7, 2]), "labels": i % 2} for i in range(56)]
+    model = AutoModelForSequenceClassification.from_pretrained(FIRST / "adapter/base")
+    arguments = TrainingArguments(tmp_path, max_steps=steps, learning_rate=0.01, use_cpu=True)
+    trainer = Trainer(hd.patch_model(model) if is_patched else model, arguments, None, rows[:count], rows[32:])
+    steering = hd.steer(trainer)
+    trainer.train(resume_from_checkpoint=str(checkpoint))
+    assert {int(state["step"]) for state in trainer.optimizer.state.values()} == {steps}
+    saved = json.loads((checkpoint / "trainer_state.json").read_text())["stateful_callbacks"]
+    before = saved.get("hf_dropaut", {}).get("history", [])
+    assert [reading.to_dict() for reading in steering.history[: len(before)]] == before
+    assert steering.history[-1].step == steps
+    loaded = AutoModelForSequenceClassification.from_pretrained(tmp_path / f"checkpoint-{steps}")
+    assert loaded.state_dict().keys() >= weights_of(checkpoint).keys()
 
 
-def test_a_trainers_checkpoint_ends_as_it_would_have(tmp_path):
-    assert_as_expected(resumed_trainer(tmp_path, {"kinds": "element"}, 1.6).model, FIRST / "trainer", tolerance=1e-3)
+def test_a_steering_state_goes_on_from_its_strength():
+    state = json.loads((SECOND / "steering.json").read_text())
+    model = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Dropout(0.2), nn.Linear(8, 2))
+    with hd.steer(model, held_out=[1.0, 1.1, 0.9], loss_fn=lambda _, loss: loss, total_steps=100) as steering:
+        steering.load_state_dict(state)
+        assert steering.strength == pytest.approx(0.784, abs=1e-3)
+        for _ in range(20):
+            steering.step(0.1)
+    assert [reading.to_dict() for reading in steering.history[: len(state["history"])]] == state["history"]
+    assert (steering.history[-1].step, steering.strength) == (48, 1)
 
 
-def test_a_trainers_checkpoint_resumes_under_todays_defaults(tmp_path):
-    trainer = resumed_trainer(tmp_path, {}, None)
-    assert {int(state["step"]) for state in trainer.optimizer.state.values()} == {20}
-    loaded = AutoModelForSequenceClassification.from_pretrained(tmp_path / "checkpoint-20")
-    assert_same_tensors(loaded.state_dict(), trainer.model.state_dict())
-    assert loaded.state_dict().keys() > weights_of(FIRST / "trainer/checkpoint-8").keys()
+def test_an_adapter_of_version_2_loads_whole():
+    base = AutoModelForSequenceClassification.from_pretrained(FIRST / "adapter/base")
+    model = PeftModel.from_pretrained(hd.patch_model(base, variant="dropaut"), SECOND / "adapter")
+    assert_holds(get_peft_model_state_dict(model), load_file(SECOND / "adapter/adapter_model.safetensors"))
+    assert_as_expected(model, SECOND / "adapter")
 
 
 def test_an_adapter_with_the_default_network_of_version_1_loads_whole(tmp_path):

@@ -28,3 +28,10 @@ def steered(trainer, **options):
     steering = hd.steer(trainer, **options)
     trainer.train()
     return steering
+
+
+def as_if_pretrained(model):
+    for name, parameter in model.named_parameters():
+        if "norm" in name.lower():
+            parameter.data += 0.05 * torch.randn_like(parameter)
+    return model

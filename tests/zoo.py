@@ -116,3 +116,9 @@ def element_rates(model):
 
 def parameter_count(model):
     return sum(parameter.numel() for parameter in model.parameters())
+
+
+def set_strength(model, strength):
+    """Leave a patched model's layers at this strength."""
+    hd.steer(model, total_steps=1, schedule=[hd.Reading(0, 0.0, 0.0, strength=strength)]).close()
+    return model

@@ -14,7 +14,7 @@ from .kinds import ELEMENT
 from .level import LevelDropout
 from .scale import ScaleVector
 
-MIN_STEERED_RATE = 0.001  # a steered level stays finite, so that it can come back
+MIN_STEERED_RATE = 0.001  # under an AD network, whose gradient divides by the rate
 # This buffer records the settings that shape inference, so that a checkpoint cannot be read under different ones.
 # Its name is part of the saved format: PEFT refuses an adapter that lacks any of a layer's keys.
 INFERENCE_STAMP = "gate"
@@ -32,14 +32,14 @@ class AutoDropout(ScaleVector, LevelDropout):
         rate = paper.STARTING_RATE if is_paper else rate
         super().__init__(ELEMENT, rate, settings.rate_range, steered=settings.is_steered)
         self.width, self.dim, self.settings = width, dim, settings
-        self.max_rate, self.is_rate_given = max(self.max_rate, settings.rate or 0.0), settings.rate is not None
+        self.own_rate = settings.rate or 0.0
         self.paper, self.test_scaling = is_paper, settings.scaling == "test"
         self.register_buffer("scale", torch.ones(width, dtype=torch.float32))
         self.register_buffer(INFERENCE_STAMP, torch.tensor(self._stamp(), dtype=torch.float32))
         self.register_load_state_dict_pre_hook(_before_loading)
 
     def clamped(self, rate: float) -> float:
-        return super().clamped(max(rate, MIN_STEERED_RATE) if self.steered else rate)
+        return super().clamped(max(rate, MIN_STEERED_RATE) if self.steered and self.has_network else rate)
 
     @property
     def adapts_at_inference(self) -> bool:

@@ -1,6 +1,6 @@
 """The kinds of dropout. A kind is a mask shape at a place, and a new one is an entry in `KINDS`."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -21,14 +21,12 @@ class Kind:
     mask_shape: From the shape of the input, with the features last. Values that share an entry are dropped together.
     rescaled: Whether what is kept is divided by the keep rate, which preserves the mean.
     max_rates: The rate at full strength, for each family that has this kind by default.
-    long_runs_only: The families in which a short run leaves that default out.
     """
 
     place: str
     mask_shape: Callable[[Sequence[int]], Sequence[int]]
     rescaled: bool = True
     max_rates: Mapping[str, float] = field(default_factory=dict)
-    long_runs_only: Collection[str] = ()
 
 
 KINDS = {
@@ -42,7 +40,6 @@ KINDS = {
         lambda shape: (*shape[:-1], 1),
         rescaled=False,
         max_rates={TEXT: 0.7, LANGUAGE: 0.05, PATCHES: 0.7},
-        long_runs_only={TEXT},  # a pretrained encoder takes time to get used to missing words
     ),
     # Stochastic depth, Huang et al. 2016
     PATH: Kind(
@@ -54,11 +51,19 @@ KINDS = {
 }
 
 
-def drop(x: Tensor, rate: Tensor, kind: Kind, spared: int = 0) -> Tensor:
-    """Zero each part of `x` with probability `rate`, a tensor of one fp32 value. The first `spared` tokens stay."""
+def drop(x: Tensor, rate: Tensor, kind: Kind, spared: int = 0, *, fills: bool = False) -> Tensor:
+    """Zero each part of `x` with probability `rate`, a tensor of one fp32 value. The first `spared` tokens stay.
+
+    With `fills`, a dropped token becomes one fixed direction at its own length. Where no position is added, a zero
+    at the start of a document would stay zero, and each layer's norm would multiply its gradient by 1 / sqrt(eps).
+    """
     kept = sample_kept(kind.mask_shape(x.shape), rate)
     if spared and x.ndim > 2:  # (batch, tokens, width)
         kept[:, :spared] = True
+    if fills:
+        signs = 1 - 2 * (torch.arange(x.shape[-1], device=x.device) % 2)
+        size = x.detach().float().square().mean(-1, keepdim=True).sqrt()
+        return torch.where(kept, x, (signs * size).to(x.dtype))
     return (x * (kept / (1 - rate) if kind.rescaled else kept)).to(x.dtype)
 
 

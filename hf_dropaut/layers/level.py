@@ -24,20 +24,28 @@ class LevelDropout(nn.Module):
     """The identity at inference. Its one tensor is the buffer `level`, the logit of the rate, always in fp32.
 
     Attributes:
+        own_rate: The rate at strength 0: the one that the model came with, or that the user gave.
         max_rate: The rate at full strength.
+        is_chosen: Whether the user asked for this kind by name.
         dim: The feature axis.
         spared: How many tokens at the start are never dropped.
+        fills: Whether a dropped token becomes a fixed vector, and not zeros.
         shortens: Whether dropped tokens leave the sequence. Compiled code needs fixed shapes, and zeroes them.
-        is_rate_given: Whether the user chose the starting rate, so that steering starts from there.
-        needs_long_run: Whether steering leaves it at 0 in a short run.
     """
 
     level: Tensor
-    dim, spared, shortens, is_rate_given, needs_long_run = -1, 0, False, False, False
+    own_rate = 0.0
+    is_chosen = False
+    dim = -1
+    spared = 0
+    fills = False
+    shortens = False
 
     def __init__(self, kind: str, rate: float, bounds: tuple[float, float] = (0.0, 1.0), *, steered: bool) -> None:
         super().__init__()
-        self.kind, self.steered, self.max_rate = kind, steered, KINDS[kind].max_rates.get(DENSE, UNLISTED_MAX_RATE)
+        self.kind = kind
+        self.steered = steered
+        self.max_rate = KINDS[kind].max_rates.get(DENSE, UNLISTED_MAX_RATE)
         self.bounds = (min(bounds[0], MAX_RATE), min(bounds[1], MAX_RATE))
         self.starting_rate = self.clamped(rate)
         self.site: Any = None  # set by whoever places the layer
@@ -84,7 +92,7 @@ class LevelDropout(nn.Module):
                 return drop_elements(x, rate)
         features = x.movedim(self.dim, -1)
         chance = rate_of(self.level.to(x.device), self.bounds)
-        return drop(features, chance, KINDS[self.kind], self.spared).movedim(-1, self.dim)
+        return drop(features, chance, KINDS[self.kind], self.spared, fills=self.fills).movedim(-1, self.dim)
 
     def remind_to_steer(self) -> None:
         """Count one training pass, and warn once if many go by with no steering."""

@@ -7,6 +7,10 @@ configs, which is PEFT's last step in wrapping it.
 from collections.abc import Mapping
 from typing import Any
 
+from torch import nn
+
+from ..layers import all_layers
+
 
 class SitesInAdapters:
     """A mixin for a patched model."""
@@ -28,3 +32,15 @@ class SitesInAdapters:
     @peft_config.deleter
     def peft_config(self) -> None:
         del vars(self)["peft_config"]
+
+
+def save_sites_with_prompts(model: nn.Module) -> None:
+    """Do the same under prompt learning, where PEFT hands the base model nothing."""
+    for module in model.modules():
+        is_peft_model = hasattr(type(module), "active_peft_config") and hasattr(type(module), "get_prompt")
+        wrapper: Any = module
+        if is_peft_model and wrapper.active_peft_config.is_prompt_learning and all_layers(module):
+            from .adapter_wrappers import save_sites_with
+
+            save_sites_with(wrapper.base_model, wrapper.peft_config)
+            return

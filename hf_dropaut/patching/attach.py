@@ -18,14 +18,14 @@ from ..errors import DropAutError
 from ..layers import AutoDropout, LevelDropout, build_layer
 from ..layers.config import DropAutConfig, checked_kinds
 from ..layers.kinds import ELEMENT, KINDS
-from ..layers.noise import MAX_RATE
 from ..sites.families import family_of
-from ..sites.hooks import keep_grid_if_asked, on_input, on_output
+from ..sites.hooks import classifier_path, on_input, on_output, shorten_within
+from ..sites.layers import SILENCED_RATES, plain_layer, stock_rate
 from ..sites.modules import lookup, nearest_parameter, unadapted
-from ..sites.site import SCALE_ONLY, STOCK, Site, join, long_run_kinds, plain_layer, max_rates_of
+from ..sites.site import SCALE_ONLY, STOCK, Site, join, max_rates_of
 
 SLOT = "dropaut"
-_STOCK_RATES, _HOOKS = "stock_rates", "dropaut_hooks"
+_HOOKS = "dropaut_hooks"
 
 
 class CallOrder(nn.Module):
@@ -75,37 +75,25 @@ def _drop_output(slot: str, module: nn.Module, args: tuple[Any, ...], output: An
     return on_output(getattr(module, slot), output)
 
 
-def _note_outputs(path: str, backbone: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    keep_grid_if_asked(lookup(backbone, path), backbone, args, kwargs)
-
-
 def _restart_calls(parent: nn.Module, args: tuple[Any, ...]) -> None:
     for child in parent.children():
         if isinstance(child, nn.Dropout) and hasattr(slot := getattr(child, SLOT, None), "restart"):
             slot.restart()  # type: ignore[union-attr]
 
 
-def stock_rate(model: nn.Module, site: Site) -> float:
-    """The rate that the unpatched model drops with at this site."""
-    owners = ((lookup(model, owner), name) for owner, _, name in (path.rpartition(".") for path in site.stock_rates))
-    rates = (
-        vars(owner).get(_STOCK_RATES, {}).get(name, getattr(owner, name)) for owner, name in owners if owner is not None
-    )
-    return min(next(rates, 0.0) or 0.0, MAX_RATE)
-
-
 def _make_layer(model: nn.Module, site: Site, settings: DropAutConfig | None, family: str) -> LevelDropout:
     own = stock_rate(model, site)
     if settings is None or site.role == SCALE_ONLY:
         settings = DropAutConfig("fixed", rate=own)
-    top = max_rates_of(settings.kinds or site.kind, family)[site.kind]
+    max_rate = max_rates_of(settings.kinds or site.kind, family)[site.kind]
     layer: LevelDropout
     if site.kind == ELEMENT:
         layer = build_layer(site.width, _with_starting_rate(settings, own), site.dim)
-        layer.max_rate, layer.is_rate_given = max(top, settings.rate or 0.0), settings.rate is not None
     else:
-        layer = plain_layer(site, own if settings.is_steered else top, top, steered=settings.is_steered)
-        layer.needs_long_run = site.kind in long_run_kinds(settings.kinds, family)
+        layer = plain_layer(model, site, own if settings.is_steered else max_rate, steered=settings.is_steered)
+        layer.own_rate = own
+    layer.max_rate = max_rate
+    layer.is_chosen = settings.kinds is not None
     layer.site = site
     if site.idle:  # DDP would wait for its gradients
         layer.requires_grad_(False)
@@ -145,9 +133,11 @@ def install(model: nn.Module, sites: Sequence[Site], settings: DropAutConfig | N
             _place(model, site, layers[site.name])
         elif silenced.intersection(site.stock_rates) and not hasattr(lookup(model, site.path), slot_of(site.kind)):
             own = stock_rate(model, site)
-            _place(model, site, nn.Dropout(own) if site.kind == ELEMENT else plain_layer(site, own, own, steered=False))
+            _place(
+                model, site, nn.Dropout(own) if site.kind == ELEMENT else plain_layer(model, site, own, steered=False)
+            )
     for owner, _, name in (path.rpartition(".") for path in silenced):
-        vars(module := lookup(model, owner)).setdefault(_STOCK_RATES, {}).setdefault(name, getattr(module, name))
+        vars(module := lookup(model, owner)).setdefault(SILENCED_RATES, {}).setdefault(name, getattr(module, name))
         setattr(module, name, 0.0)
 
 
@@ -169,9 +159,10 @@ def _place(model: nn.Module, site: Site, layer: nn.Module) -> None:
     if site.calls == 1:
         attach(host, site.side, layer, slot_of(site.kind))
         if site.shortens:
-            owner, _, name = site.path.rpartition(".")
-            watch = partial(_note_outputs, join(name, slot_of(site.kind)))
-            _keep_handle(parent := lookup(model, owner), parent.register_forward_pre_hook(watch, with_kwargs=True))
+            path = classifier_path(model, site.path)
+            find_layer = partial(lookup, path=layer_path(site).removeprefix(path).lstrip("."))
+            for handle in shorten_within(lookup(model, path), find_layer):
+                _keep_handle(lookup(model, path), handle)
         return
     if not hasattr(host, SLOT):
         attach(host, site.side, CallOrder(site.calls, stock_rate(model, site)))
@@ -185,7 +176,7 @@ def uninstall(model: nn.Module) -> None:
     for module in list(model.modules()):
         for slot in dict(module.named_children()).keys() & slots():
             delattr(module, slot)
-        for name, rate in vars(module).pop(_STOCK_RATES, {}).items():
+        for name, rate in vars(module).pop(SILENCED_RATES, {}).items():
             setattr(module, name, rate)
         for handle in vars(module).pop(_HOOKS, ()):
             handle.remove()

@@ -34,11 +34,9 @@ def _on_new_child(parent: nn.Module, name: str, child: nn.Module | None) -> None
         return
     if layer.width != first.in_features:
         fresh = build_layer(first.in_features, layer.settings).to(layer.level.device).train(layer.training)
-        fresh.site, fresh.max_rate, fresh.is_rate_given = (
-            replace(layer.site, width=fresh.width),
-            layer.max_rate,
-            layer.is_rate_given,
-        )
+        fresh.site = replace(layer.site, width=fresh.width)
+        fresh.own_rate = layer.own_rate
+        fresh.max_rate = layer.max_rate
         layer = fresh
     layer.set_scale(None)  # it was fitted to the old weights
     attach(child.train(layer.training), "input", layer)

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import nn
 
-from .modules import CHANNELS_FIRST, is_weighted, lookup, output_width, unadapted, walk
+from .modules import CHANNELS_FIRST, full_shape, has_matrix, is_weighted, lookup, output_width, unadapted, walk
 from .site import join
 
 ATTENTION, CROSS_ATTENTION, MLP, CONV = "attention", "cross_attention", "mlp", "conv"
@@ -126,7 +126,7 @@ def _is_inside(path: str, parents: Any) -> bool:
 def _role(name: str, module: nn.Module) -> str | None:
     if is_weighted(unadapted(module)):
         return MLP if _LAST_LINEAR.fullmatch(name) else None
-    if isinstance(module, nn.ModuleList) or not any(parameter.ndim > 1 for parameter in module.parameters()):
+    if isinstance(module, nn.ModuleList) or not has_matrix(module):
         return None
     if any(map(_MLP.search, (name, type(module).__name__))) and not _ATTENTION.search(name):
         return MLP
@@ -204,7 +204,7 @@ def _width_of_norm(module: nn.Module) -> int | None:
     if "Norm" not in type(module).__name__:
         return None
     weight, shape = getattr(module, "weight", None), getattr(module, "normalized_shape", None)
-    return weight.shape[-1] if weight is not None else shape[-1] if isinstance(shape, tuple | list) else None
+    return full_shape(weight)[-1] if weight is not None else shape[-1] if isinstance(shape, tuple | list) else None
 
 
 def _norm_width(block: nn.Module) -> int | None:

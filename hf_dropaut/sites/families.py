@@ -1,4 +1,4 @@
-"""How data enter a model. That decides where token and input dropout go, and the family whose top rates apply."""
+"""How data enter a model. That decides where token and input dropout go, and the family whose rates apply."""
 
 import re
 from contextlib import suppress
@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 
 from ..layers.kinds import CONVOLUTIONAL, DENSE, INPUT, LANGUAGE, PATCHES, TEXT
-from .modules import CONVOLUTIONS, is_linear, is_weighted, output_width, unadapted, walk
+from .modules import CONVOLUTIONS, is_linear, is_weighted, lookup, output_width, unadapted, walk
 from .site import Site
 
 _PATCH_EMBEDDING = re.compile(r"patch_?(embed(ding)?s?|embedder|proj(ection)?)\d*")
@@ -74,3 +74,8 @@ def _call(module: nn.Module, method: str) -> Any:
     with suppress(NotImplementedError, AttributeError, ValueError):  # what Transformers raises for "there is none"
         return getattr(module, method)()
     return None
+
+
+def entry_modules(model: nn.Module) -> list[nn.Module]:
+    """The modules that are handed the data: word embeddings first, then patch embeddings, or else the first layer."""
+    return [lookup(model, site.path) for site in entry_places(model)]

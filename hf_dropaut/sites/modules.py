@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
@@ -45,12 +46,24 @@ def output_axis(module: nn.Module) -> int:
     return 1 if isinstance(module, nn.Embedding) or type(module).__name__ == "Conv1D" else 0
 
 
+def full_shape(parameter: Tensor) -> torch.Size:
+    """A parameter's shape, also while DeepSpeed has taken its values away."""
+    return getattr(parameter, "ds_shape", parameter.shape)
+
+
+def has_matrix(module: nn.Module) -> bool:
+    """Whether a module holds more than vectors. FSDP flattens weights, so the classes of its layers count too."""
+    return any(map(is_weighted, module.modules())) or any(len(full_shape(p)) > 1 for p in module.parameters())
+
+
 def output_width(producer: Any) -> int:
+    """From a layer's own attribute where it has one, since a quantised or sharded weight has another shape."""
     if isinstance(producer, Tensor):
-        return producer.shape[-1]
-    if isinstance(producer, nn.Linear):  # a quantised weight has another shape
-        return producer.out_features
-    return producer.weight.shape[output_axis(producer)]
+        return full_shape(producer)[-1]
+    for name in ("out_features", "embedding_dim", "out_channels", "nf"):
+        if isinstance(width := getattr(producer, name, None), int):
+            return width
+    return full_shape(producer.weight)[output_axis(producer)]
 
 
 def drop_path_rates(block: nn.Module, path: str) -> tuple[str, ...]:

@@ -7,7 +7,6 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from ..errors import DropAutError
-from ..layers import LevelDropout
 from ..layers.config import DropAutConfig, Kinds, KindsChoice, checked_kinds
 from ..layers.kinds import ELEMENT, KINDS, UNLISTED_MAX_RATE
 
@@ -92,18 +91,6 @@ class Site:
         return replace(self, name=str(name), source=source, rates=rates, head=False, **paths)
 
 
-def plain_layer(site: Site, rate: float, top: float, *, steered: bool) -> LevelDropout:
-    layer = LevelDropout(site.kind, rate, steered=steered)
-    layer.site, layer.max_rate, layer.dim, layer.spared, layer.shortens = (
-        site,
-        top,
-        site.dim,
-        site.spared,
-        site.shortens,
-    )
-    return layer
-
-
 def join(*paths: str) -> str:
     return ".".join(filter(None, paths))
 
@@ -135,11 +122,6 @@ def max_rates_of(kinds: KindsChoice | None, family: str) -> dict[str, float]:
         name: KINDS[name].max_rates.get(family, UNLISTED_MAX_RATE) if top is None else top
         for name, top in chosen.items()
     }
-
-
-def long_run_kinds(kinds: KindsChoice | None, family: str) -> set[str]:
-    """The kinds that a short run leaves out. Those that the user chose always stay."""
-    return {name for name, kind in KINDS.items() if kinds is None and family in kind.long_runs_only}
 
 
 def chosen_sites(sites: Sequence[Site], settings: DropAutConfig, family: str) -> list[Site]:

@@ -1,18 +1,22 @@
 """Dropout that lives in hooks alone, so that the model's modules, tensors and config stay as they are."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
-from typing import Any, Self
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from ..layers import LevelDropout
 from ..layers.kinds import PATH
-from .hooks import keep_grid_if_asked, on_input, on_output
+from .families import entry_modules
+from .hidden import hidden
+from .hooks import classifier_path, on_input, on_output, shorten_within
+from .layers import plain_layer
 from .modules import lookup, nearest_parameter
-from .site import Site, plain_layer
+from .site import Site
 
 _ROWS = "dropaut_rows"  # kept on a branch between its two hooks, so that each replica of it has its own
 
@@ -21,11 +25,9 @@ class SiteHook:
     """Runs a layer while its host is in training mode."""
 
     def __init__(self, layer: LevelDropout, is_on: Callable[[], bool]) -> None:
-        self.layer, self.is_on = layer, is_on
+        self.layer = layer
+        self.is_on = is_on
         self.ran = {True: False, False: False}  # in training, and at inference
-
-    def __deepcopy__(self, memo: Any) -> Self:
-        return self  # a copy of the model follows the strength too, and falls silent with the original
 
     def drop(self, host: nn.Module, x: Tensor) -> Tensor:
         if not torch.compiler.is_compiling():
@@ -71,66 +73,61 @@ class SkippingHook(SiteHook):
 
 
 class TemporarySites:
-    """Hooks at `sites`, with the model's own dropout there switched off, until `close` is called.
+    """Hooks at `sites` that add to the model's own dropout, until `close` is called.
 
     Args:
-        tops: Each site's rate at full strength, by name.
         gradients_only: Leave passes without gradients alone, such as those of a reference model.
     """
 
-    def __init__(
-        self, model: nn.Module, sites: Sequence[Site], tops: Mapping[str, float], *, gradients_only: bool = False
-    ) -> None:
-        self.hooks: list[SiteHook] = []
-        self._undo, self._gradients_only, self._has_gradients = ExitStack(), gradients_only, True
-        for site in sites:
-            self._attach(model, site, plain_layer(site, 0.0, tops[site.name], steered=True))
-        for owner, _, name in (path.rpartition(".") for path in {path for site in sites for path in site.stock_rates}):
-            self._undo.callback(setattr, module := lookup(model, owner), name, getattr(module, name))
-            setattr(module, name, 0.0)
-        if gradients_only:
-            first = next(module for module in model.modules() if isinstance(module, nn.Embedding))
-            self._undo.enter_context(first.register_forward_pre_hook(self._note_gradients))
+    def __init__(self, model: nn.Module, sites: Sequence[Site], *, gradients_only: bool = False) -> None:
+        self.hooks: dict[Site, SiteHook] = {}
+        self._cleanup = ExitStack()
+        self._has_gradients = True
+        with torch.inference_mode(False):
+            for site in sites:
+                self._attach(model, site)
+        for entry in entry_modules(model) if gradients_only else ():
+            self._keep(entry, entry.register_forward_pre_hook(self._note_gradients))
+        torch.compiler.reset()  # code that is already compiled would not notice new hooks
 
-    def __deepcopy__(self, memo: Any) -> Self:
-        return self
-
-    @property
-    def layers(self) -> list[LevelDropout]:
-        return [hook.layer for hook in self.hooks]
-
-    def idle(self) -> list[LevelDropout]:
-        """The layers that have not run. Compiled code cannot say, so held-out passes then stand in for training."""
-        mode = next((mode for mode in (True, False) if any(hook.ran[mode] for hook in self.hooks)), None)
-        return [] if mode is None else [hook.layer for hook in self.hooks if not hook.ran[mode]]
+    def idle(self) -> list[Site]:
+        """The sites that have not run. Compiled code cannot say, so held-out passes then stand in for training."""
+        for mode in (True, False):
+            if any(hook.ran[mode] for hook in self.hooks.values()):
+                return [site for site, hook in self.hooks.items() if not hook.ran[mode]]
+        return []
 
     def close(self) -> None:
-        self._undo.close()
-        for layer in self.layers:  # a compiled graph may still hold them
-            layer.set_rate(0.0)
+        self._cleanup.close()
+        for hook in self.hooks.values():  # a compiled graph may still hold them
+            hook.layer.set_rate(0.0)
 
-    def _attach(self, model: nn.Module, site: Site, layer: LevelDropout) -> None:
-        host, neighbour = lookup(model, site.path), nearest_parameter(model, site.path)
+    def _keep(self, host: nn.Module, handle: RemovableHandle) -> None:
+        self._cleanup.enter_context(hidden(host, handle))
+
+    def _attach(self, model: nn.Module, site: Site) -> None:
+        host = lookup(model, site.path)
+        layer = plain_layer(model, site, 0.0, steered=True)
+        neighbour = nearest_parameter(model, site.path)
         if neighbour is not None and not neighbour.is_meta:
             layer.to(neighbour.device)
         skips = site.kind == PATH and _is_row_wise(host)
-        self.hooks.append(hook := (SkippingHook if skips else SiteHook)(layer, self._is_on))
+        hook = self.hooks[site] = (SkippingHook if skips else SiteHook)(layer, self._is_on)
         if skips or site.side == "input":
-            self._undo.enter_context(host.register_forward_pre_hook(hook.before, with_kwargs=True))
+            self._keep(host, host.register_forward_pre_hook(hook.before, with_kwargs=True))
         if site.side == "output":
-            self._undo.enter_context(host.register_forward_hook(hook.after))
+            self._keep(host, host.register_forward_hook(hook.after))
         if site.shortens:
-            backbone = lookup(model, site.path.rpartition(".")[0])
-            self._undo.enter_context(
-                backbone.register_forward_pre_hook(partial(keep_grid_if_asked, layer), with_kwargs=True)
-            )
+            classifier = lookup(model, classifier_path(model, site.path))
+            for handle in shorten_within(classifier, lambda _: layer):
+                self._keep(classifier, handle)
 
-    def _note_gradients(self, *_: Any) -> None:
-        """Before any block, since reentrant checkpointing runs a block without gradients first."""
+    def _note_gradients(self, entry: nn.Module, args: object) -> None:
+        """Note the mode before any block, since reentrant checkpointing runs a block without gradients first."""
         self._has_gradients = torch.is_grad_enabled()
 
     def _is_on(self) -> bool:
-        return not self._gradients_only or self._has_gradients or torch.is_grad_enabled()
+        return self._has_gradients or torch.is_grad_enabled()
 
 
 def _is_row_wise(branch: nn.Module) -> bool:

@@ -1,16 +1,7 @@
-"""Moving the dropout rates by the gap between held-out and training loss, and reading them back."""
+"""From the gap between held-out and training loss to the model's dropout. This package knows no trainer."""
 
-from .controller import Controller, RateSteering, Reading
-from .level_rule import NOISE_BUDGET, STEERING_INTERVAL, TOLERANCE, held_out_size
+from .controller import Reading
+from .run import Run
 from .session import Steering
 
-__all__ = [
-    "NOISE_BUDGET",
-    "STEERING_INTERVAL",
-    "TOLERANCE",
-    "Controller",
-    "RateSteering",
-    "Reading",
-    "Steering",
-    "held_out_size",
-]
+__all__ = ["Reading", "Run", "Steering"]

@@ -1,24 +1,18 @@
-"""The one controller behind every way of training."""
+"""The one controller behind every way of training: plain numbers in, a strength out."""
 
+import math
 from bisect import bisect_right
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from statistics import fmean
 from typing import Any
 
-import torch
-from torch import Tensor, distributed, nn
+from . import rule
+from .baseline import Baseline, fit_baseline
 
-from ..errors import DropAutError, check_count
-from ..layers import AutoDropout, LevelDropout, all_layers
-from ..layers.config import STEERED_RANGE
-from ..layers.kinds import ELEMENT
-from ..layers.level import logit
-from . import level_rule, rule
-from .checks import check_networks_learn
-
-_CHECKED_UPDATE = 4
-_FIRST_PASS_INTERVAL = 16
+OPENING_STEPS = 8  # whose losses are kept, for the baseline
+CALM_INTERVAL = 16  # steps between updates while nothing points to overfitting
+IDLE_INTERVAL = 32  # and while the strength cannot move
 
 
 @dataclass(frozen=True)
@@ -28,10 +22,10 @@ class Reading:
     Attributes:
         step: The optimiser steps so far.
         loss: The mean training loss since the last update.
-        drop_rate: The mean rate of element dropout after this one.
-        held_out_loss: None in a replay.
-        strength: After this update. None under the rule that `gain` selects.
-        progress: The share of the run that is done, if its length is known. A replay goes by this.
+        drop_rate: The mean rate of element dropout after this one, with the model's own.
+        held_out_loss: None if no data are held out.
+        strength: After this update.
+        progress: The share of the planned run that is done. A replay goes by this.
     """
 
     step: int
@@ -46,51 +40,37 @@ class Reading:
 
 
 class Controller:
-    """Owns the losses, the strength and their history. With several processes, each must make the same calls.
+    """Owns the strength and its history, and says when an update is due.
 
     Args:
-        layers: A model's layers. Fixed and paper-mode ones are left alone.
-        total_steps: The length of the run in optimiser steps, if it is known.
-        steps_per_epoch: If it is known. Nothing is seen twice before then, so held-out batches are rarer.
-        gain: Selects the rule of version 0.1, with this gain.
+        steps_per_pass: The steps until examples repeat. It can be set later. Until then the strength is held.
         every: Optimiser steps between updates.
-        schedule: The history of an earlier run, to repeat in place of steering. It needs no held-out data.
+        schedule: Readings to repeat in place of steering, with the steps of this run.
+        is_allowed: Whether the rule may move the strength of this model.
     """
 
     def __init__(
         self,
-        layers: Iterable[LevelDropout],
+        total_steps: int,
+        steps_per_pass: int | None,
         *,
-        total_steps: int | None = None,
-        steps_per_epoch: int = 0,
-        gain: float | None = None,
         every: int | None = None,
         schedule: Sequence[Reading] | None = None,
+        is_allowed: bool = True,
+        strength: float = 0.0,
     ) -> None:
-        if gain is not None and not gain > 0:
-            raise DropAutError(f"gain={gain!r}: use a positive number, such as {level_rule.GAIN}.")
-        check_count("total_steps", total_steps)
-        check_count("every", every)
-        self.gain, self.total_steps, self.steps_per_epoch, self.schedule = gain, total_steps, steps_per_epoch, schedule
-        usual = rule.interval(total_steps) if total_steps and not gain else level_rule.STEERING_INTERVAL
-        self.every = every or usual
-        self._all = list(layers)
-        self.layers = [layer for layer in self._all if layer.steered and not (gain and layer.kind != ELEMENT)]
-        self.left_out = self._too_slow() if total_steps and total_steps < rule.SHORT_RUN else []
-        for layer in self.left_out:
-            self.layers.remove(layer)
-            layer.set_rate(0.0)  # an earlier run may have raised it
-        self._first_pass = 0 if every or not self.needs_held_out or gain else steps_per_epoch
+        self.total_steps = total_steps
+        self.steps_per_pass = steps_per_pass
+        self.every = every
+        self.schedule = schedule
+        self.is_allowed = is_allowed
         self.history: list[Reading] = []
-        self._losses: list[float] = []  # since the last update, averaged over the processes
-        self._unread: list[Tensor] = []  # this process's, still on the device
-        for layer in self.layers:  # with gradient accumulation, the first update may be many passes away
-            layer.patience = layer.patience and 50 * layer.patience
-        self._state = rule.State.at(self._present_strength())
-        if schedule is not None:
-            self._repeat(0)
-        elif not gain:
-            self._apply()
+        self.losses: list[float] = []  # since the last update
+        self.opening_held_out: float | None = None
+        self._opening: list[float] = []
+        self._baseline: Baseline | None = None
+        self._state = rule.State().at(strength)
+        self._follow_schedule(0)
 
     @property
     def strength(self) -> float:
@@ -98,153 +78,107 @@ class Controller:
 
     @strength.setter
     def strength(self, strength: float) -> None:
-        if not 0 <= strength <= 1:
-            raise DropAutError(f"strength={strength!r}: use a number from 0 to 1.")
-        self._state = replace(self._state, strength=strength, integral=strength)
-        self._apply()
+        self._state = self._state.at(strength)
 
     @property
-    def needs_held_out(self) -> bool:
-        return bool(self.layers) and self.schedule is None
+    def has_one_pass(self) -> bool:
+        return self.steps_per_pass is not None and self.steps_per_pass >= self.total_steps
 
-    def held_out_size(self, batch_size: int) -> int:
-        return level_rule.held_out_size(batch_size) if self.gain else batch_size
+    @property
+    def is_steering(self) -> bool:
+        """Whether the losses can move the strength, now or later."""
+        return self.is_allowed and self.schedule is None and not self.has_one_pass
 
     def is_due(self, step: int) -> bool:
-        if self.schedule is not None and (past := self._past(step)) and past.step == step:
+        usual = self.every or rule.interval(self.total_steps)
+        if step == self.total_steps or (self.is_steering and step == self.steps_per_pass):
             return True
-        if step == self.total_steps and not self.gain:
-            return True
-        is_calm = step < self._first_pass and not (self.strength or self._state.evidence)
-        return step % (self.every * (max(1, _FIRST_PASS_INTERVAL // self.every) if is_calm else 1)) == 0
-
-    def record(self, loss: float | Tensor) -> None:
-        """Note a training loss, without waiting for the device."""
-        self._unread.append(torch.as_tensor(loss).detach())
-
-    @property
-    def has_losses(self) -> bool:
-        return bool(self._losses or self._unread)
-
-    def read_losses(self) -> list[float]:
-        """The losses recorded since this was last called, averaged over the processes."""
-        losses, self._unread = self._averaged(self._unread), []
-        self._losses += losses
-        return losses
-
-    @torch.no_grad()
-    def advance(self, step: int, held_out_loss: float | Tensor | None = None) -> Reading:
-        """Set the rates, by the recorded losses and this process's loss on one held-out batch."""
-        self.read_losses()
-        losses, self._losses = self._losses, []
-        train = sum(losses) / len(losses)
-        held_out = None if held_out_loss is None else self._averaged([torch.as_tensor(held_out_loss)])[0]
         if self.schedule is not None:
-            self._repeat(step)
-        elif held_out is not None and self.gain:
-            self._shift(level_rule.level_shift(train, held_out, self.gain))
-        elif held_out is not None:
-            steps = step - self.history[-1].step if self.history else min(step, max(self.every, self._first_pass))
-            total = self.total_steps or max(step, rule.SHORT_RUN)
-            repeats = 0 < self.steps_per_epoch < step
-            self._state = rule.update(self._state, losses, held_out, steps, total, repeats=repeats)
-            self._apply()
-        for layer in self.layers:
-            layer.patience = None
-        strength = self.strength if self.layers and not self.gain else None
-        progress = step / self.total_steps if self.total_steps and not self.gain else None
-        self.history.append(Reading(step, train, self.drop_rate, held_out, strength, progress))
-        if len(self.history) == _CHECKED_UPDATE:
-            check_networks_learn(self.layers)
-        return self.history[-1]
+            past = self._scheduled(step)
+            return step % usual == 0 or (past is not None and past.step == step)
+        if self.every:
+            return step % usual == 0
+        return step - self._last_step >= max(usual, self._pause(step))
 
-    @property
-    def drop_rate(self) -> float:
-        """The mean rate of element dropout, or of the other kinds where there is none."""
-        layers = self.layers or self._all
-        return fmean(layer.rate for layer in [layer for layer in layers if layer.kind == ELEMENT] or layers)
+    def advance(self, step: int, held_out: float | None, drop_rate: Callable[[float], float]) -> None:
+        """Update the strength by `losses` and a held-out loss. `drop_rate` gives the rate at a strength."""
+        losses = list(filter(rule.is_usable, self.losses))
+        self.losses = []
+        if self._baseline is None:
+            self._opening = [*self._opening, *losses][:OPENING_STEPS]
+        if self.is_steering and held_out is not None and losses and step > (self.steps_per_pass or math.inf):
+            baseline = self._baseline or self._end_first_pass()
+            adjusted = list(map(baseline, losses))
+            self._state = rule.update(self._state, adjusted, held_out, step - self._last_step, self.total_steps)
+        self._follow_schedule(step)
+        loss = fmean(losses) if losses else math.nan
+        strength = self.strength
+        self.history.append(Reading(step, loss, drop_rate(strength), held_out, strength, step / self.total_steps))
 
     def state_dict(self) -> dict[str, Any]:
-        """Plain data for JSON. It involves no other process, so losses that were not yet averaged are this one's."""
-        losses = self._losses + [float(loss.float().mean()) for loss in self._unread]
-        history = [reading.to_dict() for reading in self.history]
-        return {"losses": losses, "history": history, "rule": asdict(self._state)}
+        return {
+            "losses": list(self.losses),
+            "history": [reading.to_dict() for reading in self.history],
+            "rule": asdict(self._state),
+            "is_allowed": self.is_allowed,
+            "steps_per_pass": self.steps_per_pass,
+            "opening": list(self._opening),
+            "opening_held_out": self.opening_held_out,
+            "baseline": self._baseline and asdict(self._baseline),
+        }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Under the rule that `gain` selects, the rates themselves are saved with the model."""
-        self._losses, self._unread = list(state["losses"]), []
+        """Format 2 has only the first three entries, and format 1 the first two."""
+        self.losses = list(state["losses"])
         self.history = [Reading(**reading) for reading in state["history"]]
-        self._state = rule.State(**state["rule"]) if "rule" in state else self._state
-        if not self.gain:
-            self._apply()
+        if "rule" in state:
+            self._state = rule.State(**state["rule"])
+        self.is_allowed = state.get("is_allowed", self.is_allowed or self.strength > 0)
+        self.steps_per_pass = self.steps_per_pass or state.get("steps_per_pass")
+        self._opening = list(state.get("opening", ()))
+        self.opening_held_out = state.get("opening_held_out")
+        self._baseline = Baseline(**state["baseline"]) if state.get("baseline") else None
+        if self.strength and "baseline" not in state:  # its first losses were not those of an unsteered model
+            self._baseline = Baseline()
+            self.steps_per_pass = self.steps_per_pass or 1
+            self._state = replace(self._state, first=self._state.first or self._first_loss())
 
-    def _too_slow(self) -> list[LevelDropout]:
-        """The layers that need a long run, unless they are all that there is to steer."""
-        slow = [layer for layer in self.layers if layer.needs_long_run]
-        return slow if len(slow) < len(self.layers) else []
+    @property
+    def _last_step(self) -> int:
+        return self.history[-1].step if self.history else 0
 
-    def _averaged(self, losses: Sequence[Tensor]) -> list[float]:
-        if not losses:
-            return []
-        is_shared = distributed.is_available() and distributed.is_initialized()
-        device = self._all[0].level.device if is_shared and losses[-1].is_cpu else losses[-1].device
-        values = torch.stack([loss.to(device, torch.float32).mean() for loss in losses])
-        if is_shared:
-            distributed.all_reduce(values.div_(distributed.get_world_size()))
-        return values.tolist()
+    def _pause(self, step: int) -> int:
+        """The fewest steps between updates, to save held-out passes while they can change little."""
+        if not self.is_steering:
+            return IDLE_INTERVAL
+        if self.steps_per_pass is None:
+            return min(step // 4, CALM_INTERVAL)
+        if step <= self.steps_per_pass:
+            return CALM_INTERVAL
+        return 0 if self._state.evidence else min((step - self.steps_per_pass) // 4, CALM_INTERVAL)
 
-    def _present_strength(self) -> float:
-        """0, unless the user chose a starting rate or the layers have been steered before."""
-        layers = [layer for layer in self.layers if layer.max_rate]
-        moved = [layer for layer in layers if abs(layer.rate - layer.starting_rate) > 1e-6]
-        known = moved or [layer for layer in layers if layer.is_rate_given]
-        shares = [layer.rate / layer.max_rate if layer.rate > layer.clamped(0) + 1e-6 else 0.0 for layer in known]
-        return min(max(shares, default=0.0), 1.0)
+    def _first_loss(self) -> float:
+        losses = self._opening[:4] or [reading.loss for reading in self.history[:1]] or self.losses[:4]
+        return fmean(losses) if losses else 0.0
 
-    def _apply(self) -> None:
-        for layer in self.layers:
-            layer.set_rate(self.strength * layer.max_rate)
+    def _end_first_pass(self) -> Baseline:
+        end = self.steps_per_pass or 0
+        late = [
+            (reading.loss, reading.held_out_loss)
+            for reading in self.history
+            if end / 2 < reading.step <= end and reading.held_out_loss is not None
+        ]
+        late = [pair for pair in late if all(map(rule.is_usable, pair))]
+        self._baseline = fit_baseline(self._opening, self.opening_held_out, late)
+        first = self._baseline(self._state.first or self._first_loss())
+        self._state = replace(self._state, first=first, updates=0)
+        return self._baseline
 
-    def _shift(self, shift: float) -> None:
-        for layer in self.layers:
-            is_free = not isinstance(layer, AutoDropout) or layer.settings.constraint is None
-            high = max(level_rule.ceiling(len(self.layers)), layer.starting_rate) if is_free else 1.0
-            low = layer.clamped(0.0) or STEERED_RANGE[0]
-            level = (layer.level.float() + shift).clamp(logit(low), logit(layer.clamped(high)))
-            layer.set_rate(float(level.double().sigmoid()))
-
-    def _past(self, step: int) -> Reading | None:
+    def _scheduled(self, step: int) -> Reading | None:
         index = bisect_right(self.schedule or (), step, key=lambda reading: reading.step)
         return self.schedule[index - 1] if self.schedule and index else None
 
-    def _repeat(self, step: int) -> None:
-        if (past := self._past(step)) and past.strength is None:
-            for layer in self.layers:
-                layer.set_rate(past.drop_rate if layer.kind == ELEMENT else 0.0)
-        elif not self.gain:
-            self.strength = past.strength if past and past.strength is not None else self.strength
-
-
-class RateSteering(Controller):
-    """Steers a patched model in your own loop. `hf_dropaut.steer` does the same, and runs the held-out batches too.
-
-    Args:
-        total_steps: The length of the run, which sets the rule's speed. Without it, the steps so far stand in.
-        gain: Selects the rule of version 0.1, whose default was 1.6. It steers element dropout alone.
-    """
-
-    def __init__(self, model: nn.Module, *, total_steps: int | None = None, gain: float | None = None) -> None:
-        layers = all_layers(model, required=True).values()
-        super().__init__(layers, total_steps=total_steps, gain=gain, every=level_rule.STEERING_INTERVAL)
-
-    def update(self, train_loss: float | Tensor, held_out_loss: float | Tensor) -> None:
-        """Steer once. Call this every 5 optimiser steps, on every process.
-
-        Both values must come from the same loss function. If either is not finite, nothing moves.
-
-        Args:
-            train_loss: The mean loss of the recent training steps, with dropout on.
-            held_out_loss: The loss in eval mode on one batch that is never trained on.
-        """
-        self.record(train_loss)
-        self.advance(self.every * (len(self.history) + 1), held_out_loss)
+    def _follow_schedule(self, step: int) -> None:
+        past = self._scheduled(step)
+        if past is not None and past.strength is not None:
+            self.strength = past.strength

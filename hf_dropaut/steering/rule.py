@@ -9,15 +9,20 @@ from dataclasses import dataclass, replace
 from itertools import pairwise
 from statistics import fmean
 
-INTEGRAL_GAIN, PROPORTIONAL_GAIN = 30.0, 1.0
+INTEGRAL_GAIN = 30.0
+PROPORTIONAL_GAIN = 1.0
 SMOOTHING = 0.03  # the share of the run that the losses are averaged over
 SPEED = 4.9  # the strength moves by at most this much over a whole run's length, or 0.147 over 3% of it
 LONGEST = 0.01  # an update counts for no greater share of the run, or short runs would oscillate
+FEWEST_STEPS = 5  # but the speed limit allows for this many steps, up to four times that share
 LEAST_FALL = 0.2  # of the first loss: until the loss has fallen this far, the gap is measured against that
 # In standard errors of one update; see `_evidence`.
-PROOF, STRONGEST, SLACK, SLACK_ON_REPEATS, REAL_FALL = 4.0, 3.0, 1.0, 0.25, 1.75
+PROOF = 4.0
+STRONGEST = 3.0
+SLACK = 1.0
+SLACK_AFTER_A_FALL = 0.25
+REAL_FALL = 1.75
 PLAIN_GAP = 0.5  # a gap that counts even if the training loss has not fallen
-SHORT_RUN = 500  # steps; also the length that is assumed of a run until it is known to be longer
 
 
 @dataclass(frozen=True)
@@ -32,9 +37,9 @@ class State:
     difference: float = 0.0  # the latest held-out loss minus its training loss
     variance: float = 0.0  # of one such difference
 
-    @classmethod
-    def at(cls, strength: float) -> "State":
-        return cls(strength, strength, PROOF if strength else 0.0)
+    def at(self, strength: float) -> "State":
+        """This state with a strength that was set from outside."""
+        return replace(self, strength=strength, integral=strength, evidence=PROOF if strength else self.evidence)
 
 
 def interval(total_steps: int) -> int:
@@ -48,18 +53,20 @@ def gap(first: float, train: float, held_out: float) -> float:
     return min(max((held_out - train) / fall, -1.0), 1.0)
 
 
-def update(
-    state: State, losses: Sequence[float], held_out: float, steps: int, total_steps: int, *, repeats: bool = False
-) -> State:
-    """The state after `steps` more steps with these training losses (with noise) and a held-out loss (without).
+def is_usable(loss: float) -> bool:
+    """Whether a loss is finite, and small enough to be squared."""
+    return abs(loss) < 1e30
 
-    `repeats` says that the training examples are known to have been seen before.
-    """
-    if not all(abs(loss) < 1e30 for loss in (*losses, held_out)):  # which is False for NaN too
+
+def update(state: State, losses: Sequence[float], held_out: float, steps: int, total_steps: int) -> State:
+    """The state after `steps` more steps with these training losses (with noise) and a held-out loss (without)."""
+    losses = list(filter(is_usable, losses))
+    if not (losses and is_usable(held_out)):
         return state
-    train, share = fmean(losses), min(steps / total_steps, 1.0)
+    train = fmean(losses)
+    share = min(steps / total_steps, 1.0)
     if not state.updates:
-        state = replace(state, first=fmean(losses[:4]), train=train, held_out=held_out, difference=held_out - train)
+        state = replace(state, train=train, held_out=held_out, difference=held_out - train)
     weight = min(share / SMOOTHING, 0.5)
     state = replace(
         state,
@@ -70,13 +77,13 @@ def update(
         variance=_variance(state, losses, held_out - train),
     )
     if state.evidence < PROOF:
-        state = replace(state, evidence=_evidence(state, repeats))
+        state = replace(state, evidence=_evidence(state))
     if state.evidence < PROOF:
         return state
     error = gap(state.first, state.train, state.held_out)
     integral = _clamp(state.integral + INTEGRAL_GAIN * error * min(share, LONGEST), 0, 1)
     wanted = _clamp(integral + PROPORTIONAL_GAIN * error, 0, 1)
-    limit = SPEED * min(share, LONGEST if total_steps >= SHORT_RUN else 4 * LONGEST)
+    limit = SPEED * min(share, _clamp(FEWEST_STEPS / total_steps, LONGEST, 4 * LONGEST))
     return replace(state, integral=integral, strength=_clamp(wanted, state.strength - limit, state.strength + limit))
 
 
@@ -88,17 +95,17 @@ def _variance(state: State, losses: Sequence[float], difference: float) -> float
     return state.variance + max(1 / (state.updates + 1), 0.2) * (latest - state.variance)
 
 
-def _evidence(state: State, repeats: bool) -> float:
+def _evidence(state: State) -> float:
     """Page's cumulative sum. Batches differ by chance, and so do two small sets, and neither is overfitting.
 
     So the training loss must have fallen, and the held-out loss must stay above it by more than the noise.
-    Less is asked once examples repeat, since overfitting is then to be expected.
     """
     error = math.sqrt(state.variance) + 1e-12
-    score, has_fallen = min(state.difference / error, STRONGEST), state.first - state.train > REAL_FALL * error
+    score = min(state.difference / error, STRONGEST)
+    has_fallen = state.first - state.train > REAL_FALL * error
     if not has_fallen and gap(state.first, state.train, state.held_out) < PLAIN_GAP:
         return 0.0
-    return max(state.evidence + (2 * (score - SLACK_ON_REPEATS) if repeats and has_fallen else score - SLACK), 0.0)
+    return max(state.evidence + (2 * (score - SLACK_AFTER_A_FALL) if has_fallen else score - SLACK), 0.0)
 
 
 def _clamp(value: float, low: float, high: float) -> float:

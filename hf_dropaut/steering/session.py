@@ -1,83 +1,152 @@
 """`Steering`: what `hf_dropaut.steer` returns."""
 
 import warnings
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
-from dataclasses import replace
+from collections.abc import Mapping
 from os import PathLike
 from pathlib import Path
+from types import TracebackType
 from typing import Any, Self
 
 import torch
-from torch import Tensor, distributed, nn
+from torch import Tensor
 
-from ..batches import eval_mode
+from ..batches import device_of
 from ..errors import DropAutError, check_count
-from ..layers import LevelDropout, all_layers
 from ..layers.config import KindsChoice, checked_kinds
-from ..layers.kinds import ELEMENT
-from ..sites.conventions import warn_if_partly_covered
-from ..sites.families import family_of
-from ..sites.finding import all_sites
-from ..sites.modules import lookup
-from ..sites.site import SCALE_ONLY, Site, check_kinds, long_run_kinds, max_rates_of
-from ..sites.temporary import TemporarySites
-from . import report
+from . import processes, report
+from .checks import check_networks_learn
 from .controller import Controller, Reading
+from .dropout import SiteRate, SteeredDropout
+from .repeats import RepeatWatcher
+from .rule import is_usable
+from .run import Run, measure
+from .schedule import Schedule, checked_schedule, stretched
 
-HeldOutLoss = Callable[[int], float | Tensor]  # from the number of updates so far
+GUESSED_PASS = 0.15  # of the run, if the model's inputs cannot be read
+_CHECKED_STEP = 16
+
+
+class _Active:
+    """The parts of a `Steering` that hold on to the model, and are let go when its run ends."""
+
+    def __init__(self, run: Run, dropout: SteeredDropout) -> None:
+        self.run = run
+        self.dropout = dropout
+        self.watcher: RepeatWatcher | None = None
+        self.unread: list[Tensor] = []  # this process's losses, still on the device
+        self.steps = 0  # since it began or resumed
+        self.was_in_training_mode = False
+
+    def averaged(self, values: list[float | Tensor]) -> list[float]:
+        return processes.averaged(values, device_of(self.run.model))
+
+    def stop_watching(self) -> None:
+        if self.watcher:
+            self.watcher.close()
+        self.watcher = None
 
 
 class Steering:
-    """One steered run. As a context manager, it leaves the model as it found it."""
+    """One steered run. As a context manager, it takes its hooks out of the model at the end."""
 
     def __init__(
-        self, *, kinds: KindsChoice | None, every: int | None, schedule: Sequence[Reading | Mapping[str, Any]] | None
+        self, *, kinds: KindsChoice | None = None, every: int | None = None, schedule: Schedule | None = None
     ) -> None:
         check_count("every", every)
-        self._kinds, self._every = None if kinds is None else checked_kinds(kinds), every
-        self._schedule = None if schedule is None else _checked_schedule(schedule)
-        self._controller: Controller | None = None
-        self._temporary: TemporarySites | None = None
-        self._model: Any = None
-        self._held_out: HeldOutLoss | None = None
-        self._has_stepped = False
+        self._kinds = None if kinds is None else checked_kinds(kinds)
+        self._every = every
+        self._schedule = None if schedule is None else checked_schedule(schedule)
+        self._controller = Controller(1, None)
+        self._active: _Active | None = None
         self._loaded: Mapping[str, Any] | None = None
-        self._undo, self._is_open, self._steps, self._source = ExitStack(), False, 0, "nothing yet"
+        self._steps = 0
+        self._held_out_batches = 0
+        self._plan = "The run has not begun."
+        self._notes: list[str] = []
+        self._final_rates: list[SiteRate] = []
 
     @property
     def strength(self) -> float:
-        """From 0 to 1. Each kind's rate is this times its top. Steering goes on from a value that is set."""
-        return self._controller.strength if self._controller else 0.0
+        """From 0, the model's own dropout, to 1. Steering goes on from a value that is set."""
+        return self._controller.strength
 
     @strength.setter
     def strength(self, strength: float) -> None:
-        self._running().strength = strength
+        active = self._running()
+        if not 0 <= strength <= 1:
+            raise DropAutError(f"strength={strength!r}: use a number from 0 to 1.")
+        self._controller.strength = strength
+        self._controller.is_allowed |= strength > 0
+        self._apply(active)
 
     @property
     def history(self) -> list[Reading]:
         """One `Reading` for each update."""
-        return list(self._controller.history) if self._controller else []
+        return list(self._controller.history)
 
     @property
     def rates(self) -> dict[str, float]:
-        """Each kind's present rate."""
-        return report.rates_by_kind(self._live())
+        """Each kind's mean rate, with the model's own. After the run, those that the model ended with."""
+        return report.rates_by_kind(self._site_rates())
+
+    def begin(self, run: Run, *, is_pretrained: bool) -> None:
+        """Start on a run. `steer` and its adapters call this."""
+        self.abandon()
+        dropout = SteeredDropout(run.model, self._kinds, gradients_only=run.has_reference)
+        active = _Active(run, dropout)
+        if processes.count() > 1:  # each may hold another shard of the weights
+            is_pretrained = active.averaged([float(is_pretrained)])[0] > 0
+        self._controller = Controller(
+            run.total_steps,
+            run.steps_per_pass,
+            every=self._every,
+            schedule=self._schedule and stretched(self._schedule, run.total_steps),
+            is_allowed=dropout.is_chosen or not is_pretrained,
+            strength=dropout.present_strength(),
+        )
+        self._active = active
+        self._steps = 0
+        self._held_out_batches = 0
+        self._notes = []
+        self._apply(active)
+        if self._loaded is not None:
+            self.load_state_dict(self._loaded)
+            self._loaded = None
+
+    def announce(self) -> None:
+        """Print what steering is going to do."""
+        processes.say(self._plan)
 
     def step(self, loss: float | Tensor | None) -> None:
         """Call this once for each optimiser step, on every process, with the training loss. None passes over a step."""
-        controller = self._running()
-        if not self._has_stepped:
-            self._has_stepped, controller = True, self._follow_the_model()
+        active = self._running()
+        controller = self._controller
         self._steps += 1
+        active.steps += 1
         if loss is not None:
-            controller.record(loss)
-        if controller.is_due(self._steps) and controller.has_losses:
-            controller.advance(self._steps, self._held_out_loss(controller) if controller.needs_held_out else None)
+            active.unread.append(torch.as_tensor(loss).detach().clone())
+        if active.watcher:
+            active.watcher.end_step(self._steps)
+        if active.steps == 1:
+            active.dropout.follow_the_model(self.strength)
+        if not active.was_in_training_mode:
+            active.was_in_training_mode = not active.dropout.is_in_eval_mode
+        if active.steps == _CHECKED_STEP:
+            check_networks_learn(active.dropout.layers)
+        if self._steps == 1 and controller.is_steering and not self.strength:
+            opening = self._held_out_loss(active)
+            controller.opening_held_out = opening if opening is not None and is_usable(opening) else None
+        if controller.is_due(self._steps) and (active.unread or controller.losses):
+            self._update(active)
 
     def summary(self) -> str:
-        """A short table, with a row for each kind of dropout."""
-        return report.table(self._live(), self._idle(), self.strength, self._source)
+        """What was done to the model that you now hold, with a row for each kind of dropout."""
+        lines = [self._plan, *report.table(self._site_rates(), self.strength), *self._notes]
+        if self._active and (idle := self._active.dropout.idle()):
+            lines.append(report.never_ran(idle))
+        if any(reading.strength for reading in self._controller.history):
+            lines.append(report.NOT_PROOF)
+        return "\n".join(lines)
 
     def plot(self, path: str | PathLike[str]) -> None:
         """Draw both losses and the strength into an image file."""
@@ -87,153 +156,124 @@ class Steering:
 
     def state_dict(self) -> dict[str, Any]:
         """Plain data, for a checkpoint of your own loop. With several processes, call it on each or on one."""
-        return (self._controller.state_dict() if self._controller else {"losses": [], "history": []}) | {
-            "step": self._steps
-        }
+        state = self._controller.state_dict() | {"step": self._steps, "held_out_batches": self._held_out_batches}
+        if self._active:
+            state["losses"] += [float(loss.float().mean()) for loss in self._active.unread]
+        if self._active and self._active.watcher:
+            state["repeats"] = self._active.watcher.state_dict()
+        return state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        if not self._is_open:
+        if self._active is None:
             self._loaded = state
             return
-        self._running().load_state_dict(state)
+        self._controller.strength = self._active.dropout.present_strength()  # for a state that has no rule in it
+        self._controller.load_state_dict(state)
+        self._active.unread = []
         self._steps = state.get("step", self._steps)
+        self._held_out_batches = state.get("held_out_batches", len(state["history"]))
+        self._apply(self._active)
+        if self._active.watcher and "repeats" in state:
+            self._active.watcher.load_state_dict(state["repeats"])
 
-    def close(self) -> None:
-        """End the run: take the hooks out, and give the model its own dropout back."""
-        if not self._is_open:
+    def close(self, *, kept_step: int | None = None) -> None:
+        """End a run that went well.
+
+        Args:
+            kept_step: The step whose weights the model has, if an earlier one's were loaded back.
+        """
+        if self._active is None:
             return
-        self._is_open, idle = False, self._idle()
-        self._undo.close()
-        if self._temporary:
-            self._temporary.close()
-        _say(report.closing(self.history, idle))
-        self._model = self._held_out = None
+        run = self._active.run
+        is_complete = kept_step is not None or self._steps >= run.total_steps
+        if kept_step is not None and kept_step < self._steps:
+            earlier = [reading.strength or 0.0 for reading in self.history if reading.step <= kept_step]
+            self._controller.strength = earlier[-1] if earlier else 0.0
+            self._notes.append(f"The model is the checkpoint of step {kept_step}, at strength {self.strength:.2f}.")
+        self.abandon()
+        if is_complete and (note := run.finish()):
+            self._notes.append(note)
+        processes.say(" ".join([report.course(self._controller), *self._notes]))
+
+    def abandon(self) -> None:
+        """End a run that failed: take the hooks out, and do nothing else."""
+        if self._active is None:
+            return
+        active = self._active
+        self._final_rates = self._site_rates()
+        if idle := active.dropout.idle():
+            self._notes.append(report.never_ran(idle))
+        self._controller.losses = self.state_dict()["losses"]
+        self._active = None
+        active.stop_watching()
+        active.dropout.close()
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
-    def _begin(
-        self,
-        model: nn.Module,
-        held_out: HeldOutLoss | None,
-        source: str,
-        *,
-        total_steps: int,
-        steps_per_epoch: int = 0,
-        gradients_only: bool = False,
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        """Called by `steer`, or by a trainer's callback at the start of each run."""
-        self._model, self._held_out = model, held_out
-        self._gradients_only, self._has_stepped, self._steps = gradients_only, False, 0
-        schedule = self._schedule and [
-            replace(past, step=past.step if past.progress is None else round(past.progress * total_steps))
-            for past in self._schedule
-        ]
-        self._options: dict[str, Any] = {"total_steps": total_steps, "steps_per_epoch": steps_per_epoch}
-        self._options |= {"every": self._every, "schedule": schedule}
-        self._source = (
-            "the schedule of an earlier run"
-            if schedule
-            else f"{source}. Scores on those data are validation figures, not a test"
-        )
-        self._temporary = None
-        self._controller = Controller(self._patched_layers() or self._hook(self._sites(warn=True)), **self._options)
-        self._is_open = True
-        if self._loaded is not None:
-            self.load_state_dict(self._loaded)
-            self._loaded = None
-        _say(report.opening(self._controller, self._source))
+        if error is None:
+            self.close()
+        else:
+            self.abandon()
 
-    def _running(self) -> Controller:
-        if self._controller is None or not self._is_open:
+    def _running(self) -> _Active:
+        if self._active is None:
             raise DropAutError(
                 "This steering is not running. Use it inside its `with` block, or while its trainer trains."
             )
-        return self._controller
+        return self._active
 
-    def _idle(self) -> list[LevelDropout]:
-        return self._temporary.idle() if self._temporary else []
+    def _site_rates(self) -> list[SiteRate]:
+        return self._active.dropout.rates(self.strength) if self._active else self._final_rates
 
-    def _live(self) -> list[LevelDropout]:
-        idle = set(self._idle())
-        return [layer for layer in (self._controller.layers if self._controller else ()) if layer not in idle]
+    def _apply(self, active: _Active) -> None:
+        """Bring the model's rates, the watch for repeats and the stated plan in line with the controller."""
+        controller = self._controller
+        active.dropout.set_strength(self.strength)
+        self._plan = report.plan(controller, self._site_rates(), active.run.source)
+        if not (controller.is_steering and controller.steps_per_pass is None and active.run.source):
+            active.stop_watching()
+        elif active.watcher is None:
+            active.watcher = RepeatWatcher(active.run.model)
 
-    def _patched_layers(self) -> list[LevelDropout]:
-        present = [
-            layer for layer in all_layers(self._model).values() if not (layer.site and layer.site.role == SCALE_ONLY)
-        ]
-        layers = [layer for layer in present if layer.steered]
-        if present and not layers:
-            raise DropAutError("This model was patched with fixed or paper-mode dropout. Steer export_plain(model).")
-        if not layers or self._kinds is None:
-            return layers
-        check_kinds(self._kinds, [layer for layer in layers if layer.kind in self._kinds])
-        for layer in layers:
-            self._undo.callback(setattr, layer, "max_rate", layer.max_rate)
-            self._undo.callback(setattr, layer, "needs_long_run", layer.needs_long_run)
-            top = self._kinds.get(layer.kind, 0.0)
-            layer.max_rate, layer.needs_long_run = layer.max_rate if top is None else top, False
-        return layers
+    def _update(self, active: _Active) -> None:
+        controller = self._controller
+        controller.losses += active.averaged([*active.unread])
+        active.unread = []
+        controller.steps_per_pass = controller.steps_per_pass or self._first_pass(active)
+        controller.advance(self._steps, self._held_out_loss(active), active.dropout.mean_rate)
+        self._apply(active)
+        if (self.strength or controller.is_steering) and not active.was_in_training_mode:
+            self._warn(report.IN_EVAL_MODE)
+        if len(controller.history) >= 4 and controller.is_steering and report.is_mostly_not_finite(controller.history):
+            self._warn(report.NOT_FINITE)
 
-    def _sites(self, *, warn: bool) -> list[Site]:
-        family = family_of(self._model)
-        self._tops, self._long_run_kinds = max_rates_of(self._kinds, family), long_run_kinds(self._kinds, family)
-        found = [site for site in all_sites(self._model) if site.default]
-        sites = [site for site in found if site.kind in self._tops]
-        if warn and self._kinds is not None:
-            check_kinds(self._kinds, sites)
-        if not sites:
-            raise DropAutError(
-                f"{type(self._model).__name__} has no place for dropout. Add nn.Dropout where you want it."
+    def _first_pass(self, active: _Active) -> int | None:
+        """The length of the first pass, once the run or the inputs show it to every process."""
+        if active.run.steps_per_pass or active.watcher is None:
+            return active.run.steps_per_pass
+        steps = active.watcher.steps_per_pass(processes.count())
+        has_seen, has_found, mean = active.averaged(
+            [float(active.watcher.has_seen_rows), float(bool(steps)), steps or 0]
+        )
+        if not has_seen:
+            self._warn(
+                f"The inputs cannot be read, so one pass is taken as {GUESSED_PASS:.0%} of the run. Pass epochs=."
             )
-        if warn:
-            warn_if_partly_covered(self._model, [site for site in found if site.kind == ELEMENT])
-        return sites
+            return max(1, round(GUESSED_PASS * active.run.total_steps))
+        return round(mean / has_found) if has_found >= 0.5 else None
 
-    def _hook(self, sites: Sequence[Site]) -> list[LevelDropout]:
-        tops = {site.name: self._tops[site.kind] for site in sites}
-        self._hosts = [id(lookup(self._model, site.path)) for site in sites]
-        self._temporary = TemporarySites(self._model, sites, tops, gradients_only=self._gradients_only)
-        for layer in self._temporary.layers:
-            layer.needs_long_run = layer.kind in self._long_run_kinds
-        return self._temporary.layers
+    def _held_out_loss(self, active: _Active) -> float | None:
+        if active.run.source is None:
+            return None
+        loss = measure(active.run, self._held_out_batches)
+        self._held_out_batches += 1
+        return active.averaged([loss])[0]
 
-    def _follow_the_model(self) -> Controller:
-        """Adapters, or a new head, may have come since `steer` was called."""
-        sites = self._sites(warn=False) if self._temporary else []
-        if self._temporary and self._hosts != [id(lookup(self._model, site.path)) for site in sites]:
-            state = self._running().state_dict()
-            self._temporary.close()
-            self._controller = Controller(self._hook(sites), **self._options)
-            self._controller.load_state_dict(state)
-            _say(report.opening(self._controller, self._source))
-        return self._running()
-
-    def _held_out_loss(self, controller: Controller) -> float | Tensor:
-        assert self._held_out is not None
-        with torch.no_grad(), eval_mode(self._model), torch.random.fork_rng(devices=[]):
-            loss = self._held_out(len(controller.history))
-        for module in self._model.modules():  # FSDP2 would keep the gathered weights through the next optimiser step
-            if callable(reshard := getattr(type(module), "reshard", None)):
-                reshard(module)
-        if not controller.history and len(idle := self._idle()) > len(controller.layers) / 2:
-            warnings.warn(f"{len(idle)} of the {len(controller.layers)} dropout sites have not run.", stacklevel=3)
-        return loss
-
-
-def _checked_schedule(schedule: Any) -> list[Reading]:
-    try:
-        readings = [entry if isinstance(entry, Reading) else Reading(**entry) for entry in schedule]
-    except TypeError:
-        readings = []
-    if not readings or any(reading.strength is None for reading in readings):
-        raise DropAutError("schedule must be the `history` of an earlier steered run, with one update or more.")
-    return readings
-
-
-def _say(line: str) -> None:
-    if not (distributed.is_available() and distributed.is_initialized()) or distributed.get_rank() == 0:
-        print(line, flush=True)
+    def _warn(self, note: str) -> None:
+        if note not in self._notes:
+            self._notes.append(note)
+            warnings.warn(note, stacklevel=4)

@@ -1,29 +1,38 @@
 """`steer`: the one line."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from numbers import Real
+from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
 from ..errors import DropAutError, check_count
 from ..layers.config import KindsChoice
-from ..steering import Reading, Steering
-from .loop import LoaderLoss, LossFunction
+from ..patching.adapters import save_sites_with_prompts
+from ..steering import Steering
+from ..steering.pretrained import is_pretrained
+from ..steering.schedule import Schedule
+from .loop import LoopRun, LossFunction
+
+if TYPE_CHECKING:
+    from transformers import Trainer
 
 
 def steer(
-    target: Any,
+    target: "Trainer | nn.Module",
     *,
     held_out: Any = None,
     loss_fn: LossFunction | None = None,
     total_steps: int | None = None,
     kinds: KindsChoice | None = None,
     every: int | None = None,
-    schedule: Sequence[Reading | Mapping[str, Any]] | None = None,
+    schedule: Schedule | None = None,
+    epochs: float | None = None,
+    calibrate: bool = True,
 ) -> Steering:
     """Give a model as much dropout as it needs, while it trains.
 
-    A model that is not patched gets hooks for the length of the run, and its checkpoints stay stock.
+    The model keeps its own dropout, and steering adds to it once examples repeat and the model overfits. A pretrained
+    model gets no more unless `kinds` asks for it. Checkpoints stay stock, unless the model is patched.
 
     Args:
         target: Any Transformers `Trainer`, or a model. With a model, use the result as a context manager, and call
@@ -35,23 +44,30 @@ def steer(
         kinds: Kinds of dropout, as names or as a mapping to each one's rate at full strength.
         every: Optimiser steps between updates. By default from 4 to 64, by the length of the run.
         schedule: The `history` of an earlier run, to repeat over this one. It needs no held-out data.
+        epochs: The passes over the data in this run, where the inputs do not show it because they are augmented.
+        calibrate: Whether a classifier or a tagger ends with a temperature, as `hf_dropaut.calibrate` fits it.
     """
     steering = Steering(kinds=kinds, every=every, schedule=schedule)
     if schedule is not None and held_out is not None:
         raise DropAutError("A schedule is repeated as it is, so held_out would not be used. Pass one of the two.")
+    if epochs is not None and not (isinstance(epochs, Real) and 0 < float(epochs) < float("inf")):
+        raise DropAutError(f"epochs={epochs!r}: use the number of passes over the training data, such as 3.")
     if isinstance(target, nn.Module):
         check_count("total_steps", total_steps)
         if total_steps is None:
             raise DropAutError("Pass total_steps=, the number of optimiser steps in the run. It sets the rule's speed.")
         if held_out is None and schedule is None:
             raise DropAutError("Pass held_out=, a loader of batches that are never trained on.")
-        held_out_loss = None if held_out is None else LoaderLoss(target, held_out, loss_fn)
-        steering._begin(target, held_out_loss, "the batches of held_out", total_steps=total_steps)
+        run = LoopRun(target, held_out, loss_fn, total_steps=total_steps, epochs=epochs, calibrate=calibrate)
+        run.check()
+        save_sites_with_prompts(target)
+        steering.begin(run, is_pretrained=is_pretrained(target))
+        steering.announce()
         return steering
 
     from transformers import Trainer
 
-    from .trainer import steer_trainer
+    from .trainer import Options, steer_trainer
 
     if not isinstance(target, Trainer):
         raise DropAutError(
@@ -60,5 +76,6 @@ def steer(
         )
     if loss_fn is not None or total_steps is not None:
         raise DropAutError("A trainer has its own loss and length. Leave out loss_fn and total_steps.")
-    steer_trainer(target, steering, held_out, needs_held_out=schedule is None)
+    is_asked = kinds is not None or every is not None
+    steer_trainer(target, steering, Options(held_out, epochs, calibrate, schedule is not None, is_asked))
     return steering

@@ -1,162 +1,214 @@
-"""`steer(trainer)`.
+"""`steer(trainer)`: a callback, and a wrapper of this one trainer's `train`, since no callback hears of a failure."""
 
-Callbacks are told neither the loss nor that training has failed. So this one trainer's `compute_loss` and `train` are
-wrapped, and both losses come from the same method, on the same scale, whatever a subclass does in it.
-"""
-
-import copy
-import math
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from functools import wraps
 from typing import Any
 
-import torch
-from torch import Tensor
-from transformers import TrainerCallback
+from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from ..errors import DropAutError
+from ..inference.calibration import why_not_calibrate
+from ..patching.adapters import save_sites_with_prompts
+from ..patching.migrations import format_1
 from ..steering import Steering
-from .callback import STATE_KEY, DropAutCallback, check_optimizer
-from .held_out import HeldOutBatches, carve, checked, is_indexable, prepared, replaced
+from ..steering.checks import check_optimizer
+from ..steering.pretrained import is_pretrained
+from .finish import add_to_card
+from .held_out import checked, prepared, replaced
+from .rows import is_indexable
+from .set_aside import SHARE, Split, check_loader_reads, set_aside
+from .trainer_run import TrainerRun, TrainingLosses
+
+STATE_KEY = "hf_dropaut"
+SHARE_TO_CALIBRATE = 0.01  # of the training set, which is set aside for a temperature alone
+ROWS_TO_CALIBRATE = 200  # if that makes at least this many
+_LIBRARIES = ("transformers", "trl", "sentence_transformers")  # whose loaders read `train_dataset`
 
 
-def steer_trainer(trainer: Any, steering: Steering, held_out: Any, *, needs_held_out: bool) -> None:
-    if any(isinstance(callback, _Steer | DropAutCallback) for callback in trainer.callback_handler.callbacks):
-        raise DropAutError("This trainer is already steered. Call steer once, and leave out DropAutCallback.")
-    if needs_held_out:
-        checked(trainer, held_out)
-    callback, train = _Steer(trainer, steering), trainer.train
+@dataclass(frozen=True)
+class Options:
+    """The arguments of `steer` that only the adapter needs.
+
+    Attributes:
+        has_schedule: Whether the strengths are given, so that no examples are held out.
+        is_asked: Whether the user has asked for updates or for dropout, whatever the model and the run.
+    """
+
+    held_out: Any
+    epochs: float | None
+    calibrate: bool
+    has_schedule: bool
+    is_asked: bool
+
+
+def steer_trainer(trainer: Trainer, steering: Steering, options: Options) -> None:
+    if any(isinstance(callback, SteerTraining) for callback in trainer.callback_handler.callbacks):
+        raise DropAutError("This trainer is already steered. Call steer once.")
+    if any(hasattr(trainer, name) for name in ("reward_funcs", "reward_model")):
+        raise DropAutError(
+            f"{type(trainer).__name__} learns from rewards, and its loss says nothing about overfitting. "
+            "Train without steer, or steer the supervised run that comes before it."
+        )
+    if not options.has_schedule:
+        checked(trainer, options.held_out)
+    save_sites_with_prompts(trainer.model)
+    callback = SteerTraining(trainer, steering, options)
     trainer.add_callback(callback)
+    train = trainer.train
 
     @wraps(train)
     def steered_train(*args: Any, **kwargs: Any) -> Any:
-        with callback.run(held_out, needs_held_out):
+        with callback.around_training():
             return train(*args, **kwargs)
 
     trainer.train = steered_train
+    _describe_in_cards(trainer, steering)
 
 
-class _Save(TrainerCallback):
-    """It comes last, since any other callback may ask for a checkpoint."""
+def _describe_in_cards(trainer: Trainer, steering: Steering) -> None:
+    """Add the summary to the trainer's own model card, and to the one that PEFT saves with an adapter."""
+    create_model_card = trainer.create_model_card
+    save_model = trainer.save_model
+
+    def describe(folder: str) -> None:
+        if steering.history and trainer.is_world_process_zero():
+            add_to_card(folder, steering.summary())
+
+    @wraps(create_model_card)
+    def create_with_summary(*args: Any, **kwargs: Any) -> None:
+        create_model_card(*args, **kwargs)
+        describe(trainer.args.output_dir)
+
+    @wraps(save_model)
+    def save_with_summary(output_dir: str | None = None, *args: Any, **kwargs: Any) -> None:
+        save_model(output_dir, *args, **kwargs)
+        if hasattr(trainer.model, "create_or_update_model_card"):
+            describe(output_dir or trainer.args.output_dir)
+
+    trainer.create_model_card = create_with_summary
+    trainer.save_model = save_with_summary
+
+
+class SaveSteeringState(TrainerCallback):
+    """Put the steering state into each checkpoint. It runs last, since any other callback may ask for one."""
 
     def __init__(self, steering: Steering) -> None:
         self.steering = steering
 
-    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+    def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         if control.should_save or control.should_evaluate:
             state.stateful_callbacks[STATE_KEY] = self.steering.state_dict()
 
     on_epoch_end = on_step_end
 
 
-class _Steer(TrainerCallback):
-    """It comes first, so that the trackers see what it adds to the logs."""
+class SteerTraining(TrainerCallback):
+    """Hand each step to a `Steering`. It runs first, so that the trackers see what it adds to the logs."""
 
-    def __init__(self, trainer: Any, steering: Steering) -> None:
-        self.trainer, self.steering = trainer, steering
-        self.losses: list[Tensor] = []  # of this step's micro-batches
+    def __init__(self, trainer: Trainer, steering: Steering, options: Options) -> None:
+        self.trainer = trainer
+        self.steering = steering
+        self.options = options
+        self._is_pretrained: bool | None = None
+        self._split: Split | None = None
 
     @contextmanager
-    def run(self, held_out: Any, needs_held_out: bool) -> Iterator[None]:
-        trainer, handler = self.trainer, self.trainer.callback_handler
-        with ExitStack() as undo:
-            self.dataset, self.name = checked(trainer, held_out) if needs_held_out else None, "eval_dataset"
-            if held_out is not None:
-                self.dataset, self.name = prepared(trainer, self.dataset), "held_out"
-            elif needs_held_out and self.dataset is None:
-                rest, self.dataset = carve(trainer.train_dataset, trainer.args.train_batch_size, trainer.args.seed)
-                self.name = "the training set, which are set aside and not trained on"
-                undo.enter_context(replaced(trainer, "train_dataset", rest))
-            self.compute_loss = trainer.compute_loss
-            undo.enter_context(replaced(trainer, "compute_loss", self._watch))
-            handler.callbacks = [
-                self,
-                *(other for other in handler.callbacks if other is not self),
-                _Save(self.steering),
-            ]
-            undo.callback(trainer.remove_callback, _Save)
-            undo.callback(self.steering.close)
+    def around_training(self) -> Iterator[None]:
+        trainer = self.trainer
+        if self._is_pretrained is None:  # before a checkpoint is loaded, and before the weights are sharded
+            self._is_pretrained = is_pretrained(trainer.model)
+        with ExitStack() as cleanup:
+            self._choose_held_out()
+            if self._split is not None:
+                cleanup.enter_context(replaced(trainer, "train_dataset", self._split.rest))
+            self._losses = TrainingLosses(trainer)
+            cleanup.enter_context(self._losses.recording())
+            handler = trainer.callback_handler
+            others = [callback for callback in handler.callbacks if callback is not self]
+            handler.callbacks = [self, *others, SaveSteeringState(self.steering)]
+            cleanup.callback(trainer.remove_callback, SaveSteeringState)
+            cleanup.callback(self.steering.abandon)
             yield
 
-    def on_train_begin(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
-        trainer, loader = self.trainer, parts["train_dataloader"]
-        self.steering.close()  # a search for the batch size begins again
+    def on_train_begin(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **parts: Any
+    ) -> None:
+        trainer = self.trainer
+        loader = parts["train_dataloader"]
         check_optimizer(trainer.model, parts["optimizer"])
-        self.batches = None if self.dataset is None else HeldOutBatches(trainer, self.dataset)
-        is_sized = is_indexable(getattr(loader, "dataset", None))
-        self.steps_per_epoch = math.ceil(len(loader) / args.gradient_accumulation_steps) if is_sized else 0
-        examples = state.train_batch_size * args.gradient_accumulation_steps * args.world_size
-        self.ends_short = self.steps_per_epoch > 1 and len(loader.dataset) % examples != 0
-        self.accumulation = args.gradient_accumulation_steps if self.steps_per_epoch != 1 else len(loader)
-        self.steering._begin(
-            trainer.model,
-            self._held_out_loss,
-            f"{self.batches.rows:,} held-out examples from {self.name}" if self.batches else "",
-            total_steps=state.max_steps,
-            steps_per_epoch=self.steps_per_epoch,
-            gradients_only=hasattr(trainer, "ref_model"),  # with adapters, the model is its own reference
+        if self._split is not None and trainer.get_train_dataloader.__module__.partition(".")[0] not in _LIBRARIES:
+            check_loader_reads(loader, self._split.rest)
+        self._run = TrainerRun(
+            self._losses,
+            loader,
+            self._held_out,
+            self._origin,
+            epochs=self.options.epochs,
+            calibrate=self.options.calibrate,
         )
-        saved = state.stateful_callbacks.get(STATE_KEY)
-        if saved or state.global_step:
-            self.steering.load_state_dict((saved or self.steering.state_dict()) | {"step": state.global_step})
-        self.losses = []
+        self._run.check()
+        self.steering.begin(self._run, is_pretrained=bool(self._is_pretrained))
+        if state.global_step:
+            saved = state.stateful_callbacks.get(STATE_KEY) or format_1.callback_state(state.stateful_callbacks)
+            self.steering.load_state_dict(saved | {"step": state.global_step})
+        self.steering.announce()
 
-    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        losses, self.losses = self.losses, []
-        if not losses:
-            raise DropAutError("This trainer trains without compute_loss. Use `with steer(model, ...)` around it.")
-        is_short = self.ends_short and state.global_step % self.steps_per_epoch == 0  # its loss may not compare
-        self.steering.step(None if is_short else self._of_step(losses, self.counts_items))
+    def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        self.steering.step(self._run.training_loss(state.global_step))
 
-    def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, Any], **_: Any) -> None:
+    def on_epoch_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        if self._run.steps_per_pass is None and not control.should_training_stop:  # a stream has run out
+            self._run.steps_per_pass = state.global_step
+
+    def on_log(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, logs: dict[str, Any], **_: Any
+    ) -> None:
         if "loss" not in logs and "train_loss" not in logs:
             return
-        rates = self.steering.rates
-        added = {"strength": self.steering.strength} | {f"drop_rate_{kind}": rate for kind, rate in rates.items()}
+        added = {"strength": self.steering.strength}
+        added |= {f"drop_rate_{kind}": rate for kind, rate in self.steering.rates.items()}
         for last in self.steering.history[-1:]:
             added["steering_train_loss"] = last.loss
-            added |= {} if last.held_out_loss is None else {"held_out_loss": last.held_out_loss}
+            if last.held_out_loss is not None:
+                added["held_out_loss"] = last.held_out_loss
         logs |= added
         state.log_history[-1] |= added
 
-    def _watch(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        result = self.compute_loss(model, inputs, *args, **kwargs)
-        if model.training and torch.is_grad_enabled():
-            self.losses.append((result[0] if isinstance(result, tuple) else result).detach().mean())
-            self.counts_items = kwargs.get("num_items_in_batch") is not None
-        return result
+    def on_train_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        has_best = args.load_best_model_at_end and state.best_model_checkpoint is not None
+        self.steering.close(kept_step=state.best_global_step if has_best else state.global_step)
 
-    def _held_out_loss(self, updates: int) -> Tensor:
-        """One whole step's worth, by the path that `Trainer.training_step` takes."""
-        trainer, args = self.trainer, self.trainer.args
-        assert self.batches is not None
-        first = (updates * args.world_size + args.process_index) * self.accumulation
-        drawn = (self.batches[first + index] for index in range(self.accumulation))
-        batches, items = trainer.get_batch_samples(drawn, self.accumulation, args.device)
-        with _metrics_kept(trainer), trainer.compute_loss_context_manager():
-            # `_prepare_inputs` is what subclasses override to finish a batch. Nothing public calls it alone.
-            losses = [
-                self.compute_loss(trainer.model, trainer._prepare_inputs(batch), num_items_in_batch=items)
-                for batch in batches
-            ]
-        return self._of_step([loss.mean() for loss in losses], items is not None)
+    def _choose_held_out(self) -> None:
+        trainer = self.trainer
+        given = self.options.held_out
+        self._split = None
+        self._held_out = None if self.options.has_schedule else checked(trainer, given)
+        self._origin = "eval_dataset" if given is None else "held_out"
+        if given is not None:
+            self._held_out = prepared(trainer, self._held_out)
+        elif self._held_out is None and (share := self._share_to_set_aside()):
+            split = set_aside(trainer.train_dataset, trainer.args.train_batch_size, trainer.args.seed, share)
+            self._split = None if split.held_out is None else split
+            self._held_out = split.held_out
+            self._origin = "the training set, which are set aside and not trained on"
 
-    def _of_step(self, losses: list[Tensor], counts_items: bool) -> Tensor:
-        """A loss that was divided by the items of the whole step adds up. Any other is a mean."""
-        trainer, total = self.trainer, torch.stack(losses).float().sum()
-        adds_up = getattr(trainer, "loss_is_scaled_for_ga", None)
-        if adds_up is None:
-            adds_up = (trainer.model_accepts_loss_kwargs and counts_items) or trainer.compute_loss_func is not None
-        return total if adds_up else total / len(losses)
-
-
-@contextmanager
-def _metrics_kept(trainer: Any) -> Iterator[None]:
-    """TRL and sentence-transformers add each loss's side figures to their next evaluation's. Ours must not count."""
-    with ExitStack() as undo:
-        for name in ("_metrics", "accum_loss_components"):
-            if isinstance(figures := getattr(trainer, name, None), dict) and "eval" in figures:
-                undo.callback(figures.__setitem__, "eval", figures["eval"])
-                figures["eval"] = copy.deepcopy(figures["eval"])
-        yield
+    def _share_to_set_aside(self) -> float:
+        """Rows cost accuracy, so none go unless they can steer, or are few and give a temperature."""
+        trainer = self.trainer
+        args = trainer.args
+        if self.options.has_schedule or trainer.train_dataset is None:
+            return 0.0
+        rows = len(trainer.train_dataset) if is_indexable(trainer.train_dataset) else 0
+        epochs = args.num_train_epochs
+        if args.max_steps > 0:
+            rows_per_step = args.train_batch_size * args.gradient_accumulation_steps * args.world_size
+            epochs = args.max_steps * rows_per_step / max(rows, 1)
+        if self.options.is_asked or (not self._is_pretrained and (self.options.epochs or epochs) > 1):
+            return SHARE
+        has_stock_loader = trainer.get_train_dataloader.__module__.partition(".")[0] in _LIBRARIES
+        is_cheap = SHARE_TO_CALIBRATE * rows >= ROWS_TO_CALIBRATE and has_stock_loader
+        return (
+            SHARE_TO_CALIBRATE if self.options.calibrate and is_cheap and not why_not_calibrate(trainer.model) else 0.0
+        )

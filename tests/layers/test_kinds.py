@@ -10,13 +10,13 @@ import hf_dropaut as hd
 from hf_dropaut.layers import LevelDropout, all_layers
 from hf_dropaut.layers.kinds import KINDS, remove_tokens
 from hf_dropaut.sites.families import family_of
-from zoo import ARCHITECTURES, batch_of, build, logits, loss_of
+from zoo import ARCHITECTURES, batch_of, build, logits, loss_of, set_strength
 
 TOGETHER = {"element": (), "input": (), "token": (2,), "path": (1, 2)}  # the axes along which the mask is constant
 
 
 def at_full_strength(model):
-    hd.RateSteering(model).strength = 1
+    set_strength(model, 1)
     return model.train()
 
 

@@ -5,7 +5,7 @@ import torch
 
 import hf_dropaut as hd
 from hf_dropaut.layers import build_layer, named_layers
-from zoo import as_if_trained, batch_of, build, jitter, logits, loss_of
+from zoo import as_if_trained, batch_of, build, jitter, logits, loss_of, set_strength
 
 VARIANTS = ["dropaut", "units", "bottleneck", "level"]
 
@@ -40,8 +40,8 @@ def test_bf16_keeps_the_stated_rate(variant, rate, pure):
 
 def test_small_steering_steps_survive_in_a_bf16_model():
     model = hd.patch_model(build("bert")).bfloat16()
-    hd.RateSteering(model, gain=0.001).update(1.0, 3.0)
-    assert hd.drop_rates(model)["head"] == pytest.approx(0.1 + 0.09 * 0.001 * (0.5 - 0.07), abs=1e-6)
+    set_strength(model, 0.0002)
+    assert hd.drop_rates(model)["head"] == pytest.approx(0.1 + 0.0002 * 0.2, abs=1e-6)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
@@ -84,7 +84,7 @@ def test_a_compiled_layer_follows_steering_without_recompiling():
     layer, x = hd.BottleneckDropAut(64), torch.ones(4000, 64)
     compiled = torch.compile(layer, fullgraph=True)
     compiled(x).sum().backward()
-    hd.RateSteering(layer).strength = 0.5
+    set_strength(layer, 0.5)
     with torch.compiler.set_stance("fail_on_recompile"):
         realised = (compiled(x) == 0).float().mean().item()
     assert realised == pytest.approx(hd.drop_rates(layer)[""], abs=0.004)

@@ -49,12 +49,3 @@ def test_peft_hands_the_base_model_its_configs_and_takes_them_back():
     assert base.peft_config is model.peft_config
     assert isinstance(base.bert.embeddings.dropout.dropaut, ModulesToSaveWrapper)
     assert not hasattr(model.merge_and_unload(), "peft_config")
-
-
-def test_the_callback_finds_the_list_that_it_is_called_from(tmp_path):
-    rows, callback = [{"input_ids": [3, 4], "labels": 0}] * 4, hd.DropAutCallback([{"input_ids": [5], "labels": 0}])
-    arguments = tf.TrainingArguments(tmp_path, max_steps=1, use_cpu=True)
-    trainer = tf.Trainer(hd.patch_model(build("bert")), arguments, train_dataset=rows, callbacks=[callback])
-    assert trainer.callback_handler.callbacks[0] is not callback
-    trainer.train()
-    assert trainer.callback_handler.callbacks[0] is callback

@@ -154,12 +154,13 @@ def test_an_optimizer_that_came_first_is_noticed_in_training(too_early, recwarn)
     model = build("bert").train()
     early = list(model.parameters())
     hd.patch_model(model, variant="dropaut")
-    optimizer, steering = torch.optim.AdamW(early if too_early else model.parameters()), hd.RateSteering(model)
-    for _ in range(5):
+    optimizer = torch.optim.AdamW(early if too_early else model.parameters())
+    steering = hd.steer(model, held_out=[1.0], loss_fn=lambda _, loss: loss, total_steps=20)
+    for _ in range(16):
         optimizer.zero_grad()
         loss_of(model, batch_of("bert")).backward()
         optimizer.step()
-        steering.update(1.0, 1.0)
+        steering.step(1.0)
     assert sum("Build the optimizer after" in str(warning.message) for warning in recwarn) == too_early
 
 

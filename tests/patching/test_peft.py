@@ -8,7 +8,7 @@ import hf_dropaut as hd
 from helpers import assert_same_tensors
 from hf_dropaut.layers import named_layers
 from tiny_trainer import steered, trainer_of
-from zoo import batch_of, build, logits, loss_of
+from zoo import batch_of, build, logits, loss_of, set_strength
 
 CASES = [
     ("bert", {"task_type": "SEQ_CLS"}),
@@ -34,7 +34,7 @@ def test_lora_trains_and_the_adapter_holds_levels_and_networks(tmp_path, name, o
         optimizer.zero_grad()
         loss_of(model, batch).backward()
         optimizer.step()
-    hd.RateSteering(model).update(1.0, 2.0)
+    set_strength(model, 0.3)
     before, after = site_tensors(base), site_tensors(model)
     assert [key for key in after if key[1] not in ("scale", "gate") and torch.equal(before[key], after[key])] == []
 
@@ -77,7 +77,7 @@ def test_each_adapter_has_its_own_rates(tmp_path):
     model = get_peft_model(copy.deepcopy(base), LoraConfig(task_type="SEQ_CLS"))
     model.add_adapter("other", LoraConfig(task_type="SEQ_CLS"))
     model.set_adapter("other")
-    hd.RateSteering(model).strength = 0.8
+    set_strength(model, 0.8)
     model.save_pretrained(tmp_path)
     assert hd.drop_rates(PeftModel.from_pretrained(copy.deepcopy(base), tmp_path / "other")) == hd.drop_rates(model)
     assert hd.drop_rates(PeftModel.from_pretrained(copy.deepcopy(base), tmp_path)) == hd.drop_rates(base)

@@ -13,7 +13,7 @@ import hf_dropaut as hd
 from hf_dropaut.sites.blocks import find_blocks
 from hf_dropaut.sites.finding import all_sites
 from tiny import first_tensor, tiny_batch, tiny_model
-from zoo import jitter
+from zoo import jitter, set_strength
 
 TYPES = {
     "encoders": "bert roberta distilbert albert electra deberta deberta-v2 modernbert mpnet mobilebert longformer "
@@ -91,7 +91,7 @@ def test_steer(name, tmp_path, recwarn):
 def test_patch_model_needs_no_example_and_reloads(name, tmp_path):
     model, batch = model_and_batch(name)
     before = first_tensor(model.eval()(**batch))
-    hd.RateSteering(hd.patch_model(model, variant="dropaut")).strength = 0.5
+    set_strength(hd.patch_model(model, variant="dropaut"), 0.5)
     model.save_pretrained(tmp_path)
     loaded = type(model).from_pretrained(tmp_path)
     assert hd.drop_rates(loaded) == hd.drop_rates(model)

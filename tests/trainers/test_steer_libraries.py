@@ -5,14 +5,16 @@ import random
 import pytest
 import torch
 import transformers as tf
-from datasets import Dataset
+from datasets import Dataset, DatasetDict
 from peft import LoraConfig
 from sentence_transformers import SentenceTransformer, SentenceTransformerTrainer, SentenceTransformerTrainingArguments
 from sentence_transformers.sentence_transformer.losses import MultipleNegativesRankingLoss
-from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
+from trl import DPOConfig, DPOTrainer, GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
 
 import hf_dropaut as hd
+from helpers import assert_same_tensors
 from tiny import tiny_model
+from tiny_trainer import as_if_pretrained
 from zoo import build
 
 WORDS = [f"w{index}" for index in range(40)]
@@ -112,3 +114,46 @@ def test_a_contrastive_loss(tmp_path, rate):
     trainer.train()
     assert steering.strength > 0.3 if rate else steering.strength < 0.1
     assert "token" in steering.rates
+
+
+def test_sft_of_a_pretrained_model_ends_with_the_weights_and_logs_of_the_stock_run(tmp_path):
+    def run(is_steered):
+        tf.set_seed(0)
+        trainer = sft(tmp_path, text, 24, max_steps=8, logging_steps=4)
+        as_if_pretrained(trainer.model)
+        if is_steered:
+            hd.steer(trainer, held_out=data(16, 1, text), every=2)
+        trainer.train()
+        return trainer.model.state_dict(), trainer.state.log_history[1]
+
+    (stock, stock_log), (ours, our_log) = run(False), run(True)
+    assert_same_tensors(ours, stock)
+    assert {name: our_log[name] for name in stock_log} == stock_log
+
+
+def test_a_trainer_that_learns_from_rewards_is_refused(tmp_path):
+    trainer = GRPOTrainer(
+        tiny_model("llama"),
+        reward_funcs=lambda completions, **_: [0.0] * len(completions),
+        args=GRPOConfig(str(tmp_path), **QUIET),
+        train_dataset=data(8, 0, lambda prompt, *_: {"prompt": prompt}),
+        processing_class=tokenizer(),
+    )
+    with pytest.raises(hd.DropAutError, match="learns from rewards"):
+        hd.steer(trainer)
+
+
+def test_several_data_sets_with_a_loss_each(tmp_path):
+    def pairs(seed):
+        return {name: data(16, seed + len(name), lambda a, b, _: {"anchor": a, "positive": b}) for name in ("a", "bb")}
+
+    build("bert", tf.AutoModel).save_pretrained(tmp_path)
+    tokenizer().save_pretrained(tmp_path)
+    model = SentenceTransformer(str(tmp_path))
+    arguments = SentenceTransformerTrainingArguments(str(tmp_path / "run"), **QUIET | {"max_steps": 6})
+    losses = {name: MultipleNegativesRankingLoss(model) for name in ("a", "bb")}
+    trainer = SentenceTransformerTrainer(model, arguments, DatasetDict(pairs(0)), loss=losses)
+    steering = hd.steer(trainer, held_out=pairs(10), every=1)
+    trainer.train()
+    assert "32 held-out examples" in steering.summary()
+    assert all(reading.held_out_loss > 0 for reading in steering.history)

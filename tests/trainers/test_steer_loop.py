@@ -1,6 +1,5 @@
 """`steer` as a context manager."""
 
-import copy
 import json
 
 import lightning
@@ -43,11 +42,16 @@ def test_a_run_from_its_first_line_to_its_plot(capsys, tmp_path):
     with hd.steer(model, held_out=DataLoader(noise(100, 20), 32), total_steps=102) as steering:
         loop(model, steering, noise(64, 20), 102)
     first, last = capsys.readouterr().out.splitlines()
-    assert "input at 1 site, element at 1 site" in first
+    assert "(input, element)" in first
     assert "not a test" in first
     assert f"ended at {steering.strength:.2f}" in last
     assert (steering.strength > 0.8, steering.history[-1].step, model[2].p) == (True, 102, 0.2)
-    assert [line.split()[0] for line in steering.summary().splitlines()] == ["Strength", "kind", "input", "element"]
+    assert [line.split()[0] for line in steering.summary().splitlines()[1:5]] == [
+        "Strength",
+        "kind",
+        "input",
+        "element",
+    ]
     steering.plot(tmp_path / "run.png")
     assert (tmp_path / "run.png").read_bytes().startswith(b"\x89PNG")
     with pytest.raises(hd.DropAutError, match="not running"):
@@ -64,33 +68,6 @@ def test_without_overfitting_the_strength_stays_low(examples, rate):
     assert max(reading.strength for reading in steering.history) < 0.1
 
 
-@pytest.mark.parametrize("patched", [False, True])
-@pytest.mark.parametrize(
-    ("name", "steps", "kinds", "rate"),
-    [
-        ("bert", 499, None, None),
-        ("bert", 500, None, 0.7),
-        ("bert", 20, ["element", "token"], 0.7),
-        ("vit", 20, None, 0.7),
-    ],
-)
-def test_short_runs_drop_no_words_unless_asked(capsys, patched, name, steps, kinds, rate):
-    model = hd.patch_model(build(name)) if patched else build(name)
-    with hd.steer(model, held_out=[batch_of(name)], total_steps=steps, kinds=kinds) as steering:
-        steering.strength = 1.0
-        assert steering.rates.get("token") == pytest.approx(rate)
-    assert ("token dropout is used only if" in capsys.readouterr().out) == (rate is None)
-
-
-def test_a_short_run_undoes_the_word_dropout_of_a_long_one():
-    model = hd.patch_model(build("bert"))
-    for steps, kinds, expected in ((500, None, 0.7), (20, None, 0), (20, "token", 0.7), (20, None, 0)):
-        with hd.steer(model, held_out=[batch_of("bert")], total_steps=steps, kinds=kinds) as steering:
-            steering.strength = 1.0
-        words = [layer for layer in model.modules() if getattr(layer, "kind", None) == "token"]
-        assert [layer.rate for layer in words] == pytest.approx([expected])
-
-
 def test_a_schedule_is_stretched_over_a_longer_run():
     with hd.steer(model := mlp(), held_out=DataLoader(noise(96, 20), 32), total_steps=60) as first:
         loop(model, first, noise(64, 20), 60)
@@ -105,7 +82,9 @@ def test_a_schedule_is_stretched_over_a_longer_run():
 
 def test_a_resumed_loop_steers_as_an_unbroken_one():
     def run(steps, state=None):
-        with hd.steer(mlp(), held_out=[1.0, 1.2, 0.9], loss_fn=lambda _, batch: batch, total_steps=100) as steering:
+        with hd.steer(
+            mlp(), held_out=[1.0, 1.2, 0.9], loss_fn=lambda _, batch: batch, total_steps=100, epochs=20
+        ) as steering:
             if state:
                 steering.load_state_dict(json.loads(json.dumps(state)))
             for step in steps:
@@ -122,7 +101,7 @@ def test_a_short_last_batch_is_not_compared():
     ) as s:
         for _ in range(5):
             s.step(1.0)
-    assert sizes == [32] * 5
+    assert sizes == [32] * 7  # with a check at the start, and a reading for the baseline
 
 
 @pytest.mark.parametrize("peft_first", [True, False])
@@ -145,13 +124,7 @@ def test_a_patched_model_keeps_its_layers_and_their_rates():
     model = hd.patch_model(build("bert"))
     with hd.steer(model, held_out=[batch_of("bert")], total_steps=10, kinds={"token": 0.4}) as steering:
         steering.strength = 0.5
-    assert (hd.drop_rates(model)["embeddings.token"], hd.drop_rates(model)["head"]) == pytest.approx((0.2, 0.01))
-
-
-def test_a_copy_made_meanwhile_falls_silent_too():
-    with hd.steer(model := mlp(), held_out=[None], total_steps=10) as steering:
-        steering.strength, twin = 1, copy.deepcopy(model)
-    assert torch.equal(twin(torch.ones(20)), twin(torch.ones(20)))
+    assert (hd.drop_rates(model)["embeddings.token"], hd.drop_rates(model)["head"]) == pytest.approx((0.2, 0.1))
 
 
 def test_a_timm_model_with_mixup():
@@ -163,7 +136,9 @@ def test_a_timm_model_with_mixup():
         return cross_entropy(model(images), targets)
 
     optimizer = torch.optim.Adam(model.parameters(), lr=2e-3)
-    with hd.steer(model, held_out=DataLoader(noise(64, 3, 16, 16), 32), loss_fn=loss_fn, total_steps=60) as steering:
+    with hd.steer(
+        model, held_out=DataLoader(noise(64, 3, 16, 16), 32), loss_fn=loss_fn, total_steps=60, epochs=60
+    ) as steering:
         for _ in range(60):
             optimizer.zero_grad()
             (loss := loss_fn(model, data[:])).backward()
@@ -204,6 +179,8 @@ def test_lightning():
         ({"held_out": []}, "is empty"),
         ({"held_out": noise(4, 20)}, "Pass a DataLoader"),
         ({"every": 0}, "1 or more"),
+        ({"epochs": 0}, "number of passes"),
+        ({"held_out": [torch.ones(2, 20)]}, "gave no loss"),
         ({"kinds": "token"}, "no site for token"),
         ({"held_out": None, "schedule": []}, "history"),
     ],

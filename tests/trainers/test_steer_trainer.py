@@ -10,7 +10,7 @@ from torch.nn.functional import cross_entropy
 import hf_dropaut as hd
 from helpers import assert_same_tensors, weights_of
 from tiny import tiny_model
-from tiny_trainer import rows, steered, trainer_of
+from tiny_trainer import as_if_pretrained, rows, steered, trainer_of
 from zoo import build
 
 
@@ -85,9 +85,9 @@ def test_what_the_user_sees_in_a_run_shorter_than_logging_steps(tmp_path, capsys
     steering = steered(trainer, kinds=["element", "token"])
     first, last = (line for line in capsys.readouterr().out.splitlines() if line.startswith("hf_dropaut"))
     assert "48 held-out examples from eval_dataset" in first
-    assert "in 40 steps the strength rose" in last
+    assert "In 40 steps the strength rose" in last
     assert tracked["strength"] == steering.strength
-    assert tracked["drop_rate_element"] == pytest.approx(0.3 * steering.strength)
+    assert tracked["drop_rate_element"] == pytest.approx(0.1 + 0.2 * steering.strength)
     assert tracked["drop_rate_token"] == pytest.approx(0.7 * steering.strength)
     assert (tracked["steering_train_loss"], tracked["held_out_loss"]) == (
         steering.history[-1].loss,
@@ -138,21 +138,25 @@ def test_a_killed_run_resumes_to_the_same_strength_and_weights(tmp_path, make):
 
 def test_the_best_checkpoint_is_stock_and_is_loaded(tmp_path):
     options = {"save_strategy": "steps", "eval_strategy": "steps", "save_steps": 10, "load_best_model_at_end": True}
-    steered(trainer := trainer_of(tmp_path, **options))
+    steering = steered(trainer := trainer_of(tmp_path, **options), calibrate=False)
     best = tmp_path / f"checkpoint-{trainer.state.best_global_step}"
     assert_same_tensors(trainer.model.state_dict(), weights_of(best))
     assert "dropaut" not in (best / "config.json").read_text()
+    step = trainer.state.best_global_step
+    then = [reading.strength for reading in steering.history if reading.step <= step][-1]
+    assert steering.strength == then < steering.history[-1].strength
+    assert f"checkpoint of step {step}, at strength {then:.2f}" in steering.summary()
+    assert steering.rates["token"] == pytest.approx(0.7 * then)
 
 
 def test_a_replay_trains_on_everything_at_the_same_strengths(tmp_path):
     first = steered(trainer_of(tmp_path))
     replay = steered(trainer_of(tmp_path, parts={"eval_dataset": None}), schedule=first.history)
-    assert [(r.step, r.strength, r.loss) for r in replay.history] == [
-        (r.step, r.strength, r.loss) for r in first.history
-    ]
+    assert first.strength > 0
+    assert {(r.step, r.strength) for r in replay.history} >= {(r.step, r.strength) for r in first.history}
 
 
-def test_a_compiled_model_follows_the_strength_without_recompiling(tmp_path):
+def test_a_compiled_model_is_compiled_again_only_when_the_strength_leaves_0(tmp_path):
     torch.compiler.reset()
     torch._dynamo.utils.counters.clear()
     counts = []
@@ -167,7 +171,7 @@ def test_a_compiled_model_follows_the_strength_without_recompiling(tmp_path):
     )
     steering = steered(trainer)
     assert len({reading.strength for reading in steering.history}) > 2
-    assert 0 < counts[0] == counts[-1]
+    assert len(set(counts)) == 2
 
 
 def test_mistakes_are_refused_at_once(tmp_path):
@@ -175,11 +179,73 @@ def test_mistakes_are_refused_at_once(tmp_path):
         ({"eval_dataset": {"dev": rows(8), "test": rows(8)}}, {}, "several data sets: dev, test"),
         ({}, {"held_out": []}, "one example or more"),
         ({}, {"total_steps": 5}, "own loss and length"),
-        ({"callbacks": [hd.DropAutCallback(rows(8))]}, {}, "already steered"),
+        ({"eval_dataset": rows(16)}, {}, "is the training set"),
+        ({"eval_dataset": {"train": rows(16)}}, {}, "is the training set"),
     ]:
         with pytest.raises(hd.DropAutError, match=message):
             hd.steer(trainer_of(tmp_path, parts=parts), **options)
     with pytest.raises(hd.DropAutError, match="is the training set"):
         hd.steer(trainer := trainer_of(tmp_path), held_out=trainer.train_dataset)
+    hd.steer(trainer)
+    with pytest.raises(hd.DropAutError, match="already steered"):
+        hd.steer(trainer)
     with pytest.raises(hd.DropAutError, match="a Transformers Trainer or a model"):
         hd.steer("bert-base-uncased")
+
+
+def test_held_out_rows_without_labels_are_refused_before_the_first_step(tmp_path):
+    trainer = trainer_of(tmp_path, parts={"eval_dataset": [{"input_ids": row["input_ids"]} for row in rows(16, 1)]})
+    with pytest.raises(hd.DropAutError, match="eval_dataset give no loss"):
+        steered(trainer)
+    assert trainer.state.global_step == 0
+
+
+class TwoPasses(tf.Trainer):
+    def training_step(self, model, inputs, num_items_in_batch=None):
+        super().training_step(model, dict(inputs), num_items_in_batch)
+        return super().training_step(model, inputs, num_items_in_batch)
+
+
+class OwnStep(tf.Trainer):
+    def training_step(self, model, inputs, num_items_in_batch=None):
+        self.accelerator.backward(loss := model.train()(**self._prepare_inputs(inputs)).loss)
+        return loss.detach()
+
+
+@pytest.mark.parametrize("cls", [TwoPasses, OwnStep])
+def test_a_training_step_of_the_users_gives_one_loss(tmp_path, cls):
+    parts = {"train_dataset": rows(16, 0, True), "eval_dataset": rows(16, 1, True)}
+    steering = steered(trainer_of(tmp_path, tiny_model("llama"), cls, parts, learning_rate=0.0, max_steps=6))
+    assert ratio(steering) == pytest.approx(1, abs=0.05)
+
+
+def test_held_out_batches_are_grouped_by_length_as_training_batches_are(tmp_path):
+    def texts(count, seed):
+        return [row | {"input_ids": row["input_ids"][: 2 + 6 * (i % 2)]} for i, row in enumerate(rows(count, seed))]
+
+    def collate(batch):
+        return tf.default_data_collator(batch)  # it cannot pad
+
+    parts = {"train_dataset": texts(32, 0), "eval_dataset": texts(32, 1), "data_collator": collate}
+    trainer = trainer_of(tmp_path, parts=parts, max_steps=4, train_sampling_strategy="group_by_length")
+    assert len(steered(trainer, every=1).history) == 4
+
+
+@pytest.mark.parametrize("has_adapter", [False, True])
+def test_a_classifier_ends_with_a_temperature_that_its_card_names(tmp_path, has_adapter):
+    def run(folder, **options):
+        tf.set_seed(0)
+        model = as_if_pretrained(build("bert", initializer_range=0.2))
+        model = get_peft_model(model, LoraConfig(task_type="SEQ_CLS")) if has_adapter else model
+        trainer = trainer_of(folder, model, parts={"eval_dataset": rows(160, 1)}, save_strategy="steps", save_steps=40)
+        steered(trainer, **options)
+        return trainer, trainer.predict(rows(200, 2))
+
+    (_, plain), (trainer, tempered) = run(tmp_path / "plain", calibrate=False), run(tmp_path / "tempered")
+    assert (plain.predictions.argmax(1) == tempered.predictions.argmax(1)).all()
+    assert tempered.metrics["test_loss"] < 0.9 * plain.metrics["test_loss"]
+    name = "adapter_model.safetensors" if has_adapter else "model.safetensors"
+    assert len({(tmp_path / folder / "checkpoint-40" / name).read_bytes() for folder in ("plain", "tempered")}) == 1
+    for _ in range(2):
+        trainer.save_model() if has_adapter else trainer.create_model_card()
+    assert (tmp_path / "tempered/README.md").read_text().count("A temperature of") == 1

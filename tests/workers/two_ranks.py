@@ -20,7 +20,7 @@ from hf_dropaut.cli import main
 from hf_dropaut.cli.training import finish, fit, run
 from hf_dropaut.layers import named_layers
 from tiny_trainer import trainer_of
-from zoo import batch_of, build, loss_of
+from zoo import batch_of, build, loss_of, set_strength
 
 folder, flags = Path(sys.argv[1]), sys.argv[2:]
 distributed.init_process_group("gloo")
@@ -37,11 +37,12 @@ def refusal(action):
 
 def train_patched_inside(wrapper):
     model = hd.patch_model(wrapper.module, variant="dropaut").train()
-    optimizer, steering = torch.optim.SGD(model.parameters(), lr=0.1), hd.RateSteering(model)
-    for _ in range(5):
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    steering = hd.steer(model, held_out=[1.0], loss_fn=lambda _, loss: loss, total_steps=20)
+    for _ in range(16):
         loss_of(wrapper, batch_of("vit", 2 + rank)).backward()
         optimizer.step()
-        steering.update(1.0, 1.0)
+        steering.step(1.0)
 
 
 def library_checks():
@@ -59,7 +60,7 @@ def library_checks():
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-2)
     loss_of(model, batch_of("bert", 2 + rank)).backward()
     optimizer.step()
-    hd.RateSteering(model).update(1.0, 2.0 + rank)
+    set_strength(model, 0.3)
     state = get_model_state_dict(model, options=StateDictOptions(full_state_dict=True))
     seen["sharded_rates"] = hd.drop_rates(model)
     save_file({name: tensor.contiguous() for name, tensor in state.items()}, folder / f"sharded-{rank}.safetensors")

@@ -113,7 +113,7 @@ def run_one(
             scores[SCALE] |= {"validation": score_on(data.validation), "test": score_on(data.test)}
     assert progress.best is not None
     history = [entry for entry in progress.steering["history"] if entry["step"] <= progress.best["step"]]
-    rate = history[-1]["drop_rate"] if history else loop.steering.drop_rate
+    rate = history[-1]["drop_rate"] if history else loop.drop_rate
     if not setup.all_data:  # a retrained model has only its last epoch
         last = {name: progress.validation[-1][name] for name in data.task.metrics}
         uniform = scores[UNIFORM]

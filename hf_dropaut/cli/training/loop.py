@@ -4,11 +4,9 @@ import itertools
 import math
 import time
 from collections.abc import Callable, Iterator
-from contextlib import closing, nullcontext
-from dataclasses import replace
+from contextlib import ExitStack, nullcontext
 from functools import partial
 from pathlib import Path
-from statistics import fmean
 from typing import Any, NoReturn
 
 import numpy as np
@@ -16,19 +14,15 @@ import torch
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
+import hf_dropaut as hd
 from accelerate import Accelerator
-from hf_dropaut.batches import eval_mode
 from hf_dropaut.errors import TrainingStoppedError
-from hf_dropaut.inference import drop_rates
-from hf_dropaut.layers import LevelDropout, all_layers, named_layers
-from hf_dropaut.layers.kinds import ELEMENT
-from hf_dropaut.sites.finding import lora_sites
-from hf_dropaut.sites.temporary import TemporarySites
-from hf_dropaut.steering import Controller, Reading
+from hf_dropaut.layers import all_layers, named_layers
 
 from ..data.batching import Batch, load_batches, shuffled_batches, spread_batch
 from .checkpoints import Checkpoints, Progress
 from .interrupts import StopRequest, deferred_signals
+from .loop_steering import LossLog, ValidationBatches, held_strength, is_steered, mean_rate, replayed
 from .metrics import score
 from .optimizers import build_optimizer, build_schedule
 from .settings import LoopSettings, OptimizerSettings
@@ -36,7 +30,7 @@ from .setup import Data
 
 _RATE_RECORDS = 40  # points on the plot of rates over time
 _RATE_PROBE = 2  # examples that each point is measured on
-_ORDER, _HELD_OUT = 10, 11  # random streams
+_ORDER = 10  # a random stream
 
 
 class TrainingLoop:
@@ -56,81 +50,105 @@ class TrainingLoop:
         checkpoints: Checkpoints | None = None,
         replay: Progress | None = None,
     ) -> None:
-        self.accelerator, self.data, self.settings, self.checkpoints = accelerator, data, settings, checkpoints
+        self.accelerator = accelerator
+        self.data = data
+        self.settings = settings
+        self.checkpoints = checkpoints
         self.parts = accelerator.num_processes * settings.gradient_accumulation_steps
         self.batch_size = settings.per_device_train_batch_size * self.parts
         self.steps_per_epoch = math.ceil(len(data.train.labels) / self.batch_size)
         self.total_steps = settings.max_steps or math.ceil(settings.num_train_epochs * self.steps_per_epoch)
-        self.last_step, self.validates, readings = self.total_steps, replay is None, None
-        if settings.strength is not None:
-            readings = [Reading(0, math.nan, math.nan, strength=settings.strength)]
+        self.last_step = self.total_steps
+        self.validates = replay is None
         if replay and replay.best:
-            steps = replay.best["epoch"] * self.steps_per_epoch
-            self.last_step, stretch = min(self.last_step, max(1, round(steps))), steps / replay.best["step"]
-            past = (Reading(**entry) for entry in replay.steering["history"])
-            readings = readings or [replace(reading, step=math.ceil(reading.step * stretch)) for reading in past]
+            self.last_step = min(self.last_step, max(1, round(replay.best["epoch"] * self.steps_per_epoch)))
 
         self.model = model.to(accelerator.device).train()
         optimizer = build_optimizer(model, optimizing)
         schedule = build_schedule(optimizer, optimizing, self.total_steps, self.steps_per_epoch)
         self.wrapped, self.optimizer, self.schedule = accelerator.prepare(model, optimizer, schedule)
-        length = {"total_steps": self.total_steps, "steps_per_epoch": self.steps_per_epoch}
-        layers = list(all_layers(model).values())
-        self._adapter_sites = _adapter_sites(model, layers)
-        self.steering = Controller([*layers, *self._adapter_sites.layers], schedule=readings, **length)
-        rng = np.random.default_rng([settings.seed, _HELD_OUT])
-        size = self.steering.held_out_size(settings.per_device_train_batch_size)
-        batches = shuffled_batches(data.validation, size, 1, rng)
-        self._held_out = [batch for batch in batches if len(batch) == size] or batches
+        self.steering = self._start_steering(replay)
 
-        self.progress, self.best_weights = Progress(), dict[str, Tensor]()
+        self.progress = Progress()
+        self.best_weights: dict[str, Tensor] = {}
         self.last_checkpoint: Path | None = None
+        self._unchecked_losses: list[Tensor] = []
+
+    @property
+    def drop_rate(self) -> float:
+        return mean_rate(self.model, self._probe())
 
     def resume(self, checkpoint: Path, progress: Progress) -> None:
         assert self.checkpoints is not None
-        self.progress, self.best_weights, self.last_checkpoint = progress, self.checkpoints.load(checkpoint), checkpoint
-        self.steering.load_state_dict(progress.steering)
+        self.progress = progress
+        self.best_weights = self.checkpoints.load(checkpoint)
+        self.last_checkpoint = checkpoint
+        self.steering.load_state_dict(progress.steering | {"step": progress.step})
 
     def run(self, on_last_epoch: Callable[[Any], None] | None = None) -> Progress:
         """Train to the last step, and leave the best epoch's weights in the model.
 
         `on_last_epoch` is shown the model before that, unless the last epoch is the best.
         """
-        progress, save_steps = self.progress, self.settings.save_steps
+        progress = self.progress
         self._started = time.monotonic() - progress.seconds
-        shown: dict[str, Any] = (
-            {"leave": bool(self.checkpoints)} if self.accelerator.is_local_main_process else {"disable": True}
+        with ExitStack() as cleanup:
+            cleanup.callback(self.steering.abandon)
+            self._train()
+            self._note_progress()
+            self.steering.close(kept_step=progress.best["step"] if progress.best else None)
+        if progress.best and progress.best["step"] != progress.step:
+            if on_last_epoch is not None:
+                on_last_epoch(self.model)
+            self.model.load_state_dict(self.best_weights)
+        return progress
+
+    def _start_steering(self, replay: Progress | None) -> hd.Steering | LossLog:
+        settings = self.settings
+        if not is_steered(self.model):
+            return LossLog(self.total_steps, lambda: self.drop_rate)
+        if settings.strength is not None:
+            return hd.steer(self.model, total_steps=self.total_steps, schedule=held_strength(settings.strength))
+        if replay:
+            return hd.steer(self.model, total_steps=self.total_steps, schedule=replayed(replay, self.steps_per_epoch))
+        size = settings.per_device_train_batch_size
+        return hd.steer(
+            self.model,
+            held_out=ValidationBatches(self.data.validation, size, settings.seed, self.accelerator),
+            loss_fn=self._loss,
+            total_steps=self.total_steps,
+            epochs=self.total_steps / self.steps_per_epoch,
+            calibrate=False,  # that is for the best epoch's weights, which are not loaded yet
         )
+
+    def _train(self) -> None:
+        progress = self.progress
+        save_steps = self.settings.save_steps
+        shown: dict[str, Any] = {"leave": bool(self.checkpoints)}
+        if not self.accelerator.is_local_main_process:
+            shown = {"disable": True}
         with (
-            closing(self._adapter_sites),
             deferred_signals() if self.checkpoints else nullcontext(StopRequest()) as request,
             tqdm(total=self.last_step, initial=progress.step, desc="Training", **shown) as bar,
         ):
             for micro_batches in self._batches():
                 self._step(micro_batches)
                 bar.update()
-                steers = self.steering.is_due(progress.step)
+                readings = [reading for reading in self.steering.history[-1:] if reading.step == progress.step]
                 ends_epoch = progress.step % self.steps_per_epoch == 0 or progress.step == self.last_step
                 saves = ends_epoch or (save_steps is not None and progress.step % save_steps == 0)
-                if not (steers or saves or (request.signal and self.accelerator.num_processes == 1)):
+                if not (readings or saves or (request.signal and self.accelerator.num_processes == 1)):
                     continue
-                signal = self._read_losses(request)
-                if steers:
-                    bar.set_postfix(self._steer(), refresh=False)
+                signal = self._check_losses(request)
+                if readings:
+                    bar.set_postfix(self._log(readings[0]), refresh=False)
                 if ends_epoch and self.validates:
                     self._validate()
                 if saves or signal:
                     self._save()
                 if signal:
-                    raise TrainingStoppedError(
-                        f"Stopped at step {progress.step}. {self._how_to_resume()}", 128 + signal
-                    )
-        self._note_progress()
-        if progress.best and progress.best["step"] != progress.step:
-            if on_last_epoch is not None:
-                on_last_epoch(self.model)
-            self.model.load_state_dict(self.best_weights)
-        return progress
+                    message = f"Stopped at step {progress.step}. {self._how_to_resume()}"
+                    raise TrainingStoppedError(message, 128 + signal)
 
     def _is_done(self) -> bool:
         progress, patience = self.progress, self.settings.early_stopping_patience
@@ -169,35 +187,32 @@ class TrainingLoop:
         self.optimizer.step()
         self.schedule.step()
         self.optimizer.zero_grad()
-        self.steering.record(total)
+        self._unchecked_losses.append(total)
+        self.steering.step(total)
         self.progress.step += 1
 
-    def _read_losses(self, request: StopRequest) -> int:
-        """Check the latest losses, and return the signal that any process has received."""
-        losses = self.steering.read_losses()
+    def _check_losses(self, request: StopRequest) -> int:
+        """Stop if a recent loss is not finite. Returns the signal that any process has received."""
+        losses = self.accelerator.reduce(torch.stack(self._unchecked_losses), "mean").tolist()
+        self._unchecked_losses = []
         for step, loss in enumerate(losses, self.progress.step - len(losses) + 1):
             if not math.isfinite(loss):
                 self._diverged(f"The loss is not finite ({loss}) at step {step}.")
         return int(self.accelerator.gather(torch.tensor([request.signal], device=self.accelerator.device)).max())
 
-    @torch.no_grad()
-    def _steer(self) -> dict[str, float]:
-        """Move the rates by one validation batch, and log."""
-        progress, validation, state, held_out = self.progress, self.data.validation, self.accelerator, None
-        if self.steering.needs_held_out:
-            turn = (len(self.steering.history) + 1) * state.num_processes + state.process_index
-            with eval_mode(self.model):
-                held_out = self._loss(self.model, validation.batch(self._held_out[turn % len(self._held_out)].tolist()))
-        shown = self.steering.advance(progress.step, held_out).to_dict()
-        if not progress.rates or progress.step - progress.rates[-1]["step"] >= self.total_steps / _RATE_RECORDS:
-            has_networks = any(layer.has_network for layer in named_layers(self.model).values())
-            rates = drop_rates(self.model, spread_batch(validation, _RATE_PROBE) if has_networks else None)
-            progress.rates.append({"step": progress.step, "sites": rates})
-        if not self.steering.layers:  # paper mode has no level to report
-            shown["drop_rate"] = fmean(progress.rates[-1]["sites"].values())
-            self.steering.history[-1] = Reading(**shown)
+    def _probe(self) -> Batch | None:
+        """A few examples to measure rates on, if those depend on the input."""
+        has_networks = any(layer.has_network for layer in named_layers(self.model).values())
+        return spread_batch(self.data.validation, _RATE_PROBE) if has_networks else None
+
+    def _log(self, reading: hd.Reading) -> dict[str, float]:
+        progress = self.progress
+        is_due = not progress.rates or progress.step - progress.rates[-1]["step"] >= self.total_steps / _RATE_RECORDS
+        if is_due and all_layers(self.model):
+            progress.rates.append({"step": progress.step, "sites": hd.drop_rates(self.model, self._probe())})
+        shown = reading.to_dict()
         del shown["step"]
-        state.log({**shown, "learning_rate": self.schedule.get_last_lr()[0]}, step=progress.step)
+        self.accelerator.log({**shown, "learning_rate": self.schedule.get_last_lr()[0]}, step=progress.step)
         return shown
 
     def _validate(self) -> None:
@@ -226,7 +241,8 @@ class TrainingLoop:
         self.last_checkpoint = self.checkpoints.save(self.progress, self.best_weights, *companions)
 
     def _note_progress(self) -> None:
-        self.progress.seconds, self.progress.steering = time.monotonic() - self._started, self.steering.state_dict()
+        self.progress.seconds = time.monotonic() - self._started
+        self.progress.steering = self.steering.state_dict()
 
     def _how_to_resume(self) -> str:
         return f"Saved {self.last_checkpoint}. To go on, run the same command with --resume_from_checkpoint latest."
@@ -234,10 +250,3 @@ class TrainingLoop:
     def _diverged(self, what: str) -> NoReturn:
         kept = f"The last good checkpoint is {self.last_checkpoint}." if self.last_checkpoint else "Nothing was saved."
         raise TrainingStoppedError(f"{what} {kept} Lower --learning_rate, or use bf16 rather than fp16.")
-
-
-def _adapter_sites(model: nn.Module, layers: list[LevelDropout]) -> TemporarySites:
-    """LoRA's inputs follow the model's steered element dropout."""
-    top = next((layer.max_rate for layer in layers if layer.steered and layer.kind == ELEMENT), None)
-    sites = list(lora_sites(model)) if top else []
-    return TemporarySites(model, sites, {site.name: top or 0.0 for site in sites})
