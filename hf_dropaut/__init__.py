@@ -3,8 +3,9 @@
 Importing this package also lets the Auto classes and `pipeline()` load patched models.
 """
 
+from .comparison import Verdict, compare
 from .errors import DropAutError
-from .inference import drop_rates, export_plain, fit_scale_vectors, mc_predict
+from .inference import Calibration, calibrate, drop_rates, export_plain, fit_scale_vectors, mc_predict
 from .layers import BottleneckDropAut, DropAut, UnitsDropAut
 from .layers.config import DropAutConfig
 from .patching.patch import patch_config, patch_model
@@ -15,12 +16,16 @@ __version__ = "0.2.0"
 
 __all__ = [
     "BottleneckDropAut",
+    "Calibration",
     "DropAut",
     "DropAutConfig",
     "DropAutError",
     "Reading",
     "Steering",
     "UnitsDropAut",
+    "Verdict",
+    "calibrate",
+    "compare",
     "drop_rates",
     "export_plain",
     "fit_scale_vectors",
