@@ -1,33 +1,33 @@
 import json
+import re
+import shutil
 
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
-from scipy import stats
 
-from helpers import TEXT_FLAGS, cli, error_of, train
+from helpers import ROOT, TEXT_FLAGS, cli, error_of, train
 from hf_dropaut.cli.comparison import runs
 from hf_dropaut.cli.comparison.methods import GRID_METHODS
-from hf_dropaut.cli.comparison.summary import Difference, summarise
+from hf_dropaut.cli.comparison.summary import summarise, verdict
 from hf_dropaut.cli.comparison.table import read_runs
 from hf_dropaut.cli.data.settings import DataSettings
 from hf_dropaut.cli.data.splits import load_splits
+from hf_dropaut.cli.tasks import classification
+from hf_dropaut.comparison import interval
 from task_data import write_task
 
 TASK = ("--model_type", "paper_mlp", "--config_overrides", '{"image_size": 8, "hidden_size": 32}')
 TASK += ("--dataset_name", "sklearn:digits", "--max_train_samples", 320, "--learning_rate", 0.01, "--mc_samples", 2)
 
 
+@pytest.fixture(autouse=True)
+def few_groups(monkeypatch):
+    """Scoring each run without each of 32 groups would take longer than training it."""
+    monkeypatch.setattr(interval, "GROUPS", 3)
+
+
 def rows_of(folder):
     return {row["method"]: row for row in json.loads((folder / "comparison.json").read_text())["rows"]}
-
-
-@given(st.lists(st.integers(-100, 100), min_size=2, max_size=9).filter(lambda values: len(set(values)) > 1))
-def test_the_interval_is_students(values):
-    low, high = stats.ttest_1samp(values, 0).confidence_interval()
-    difference = Difference.of(values)
-    assert (difference.mean - difference.margin, difference.mean + difference.margin) == pytest.approx((low, high))
 
 
 def test_the_grid_chooses_on_validation_for_each_seed_and_pays_for_every_member():
@@ -115,3 +115,34 @@ def test_language_models_are_compared_by_perplexity(tmp_path):
     assert cli("compare", *TEXT_FLAGS, *flags, "--methods", "fixed-0.1", "default", "--seeds", 1) == 0
     row = rows_of(tmp_path / "out")["default"]
     assert row["perplexity"] == pytest.approx(np.exp(row["log_loss"]))
+
+
+def test_by_default_it_judges_the_default_against_the_untouched_model(tmp_path, reviews, monkeypatch, capsys):
+    calibrated = []
+    calibrate = runs.calibrate
+    monkeypatch.setattr(runs, "calibrate", lambda model, batches: calibrated.append(model) or calibrate(model, batches))
+    data = shutil.copy(reviews, tmp_path)
+    folder = tmp_path / "out"
+    command = ("compare", *TEXT_FLAGS, "--train_file", data, "--max_steps", 8, "--seeds", 1, 2, "--output_dir", folder)
+    assert cli(*command) == 0
+    sentence = capsys.readouterr().out.splitlines()[-1]
+    shape = r"default against stock: accuracy .*; log-loss .* \(95%: .*\), at .* the time\. (Steering|No clear) .*\."
+    assert re.fullmatch(shape, sentence)
+    assert (folder / "comparison.md").read_text().endswith(f"{sentence}\n")
+    assert list(rows_of(folder)) == ["stock", "default"]
+    assert [type(model).__name__.startswith("DropAut") for model in calibrated] == [True, True]
+
+    monkeypatch.setattr(runs, "run_one", lambda *_, **__: pytest.fail("a finished run was trained again"))
+    assert cli(*command) == 0
+    assert capsys.readouterr().out.splitlines()[-1] == sentence
+    assert cli(*command, "--methods", "stock", "--kinds", "token") == 0
+    with open(data, "a", encoding="utf-8") as file:
+        file.write(reviews.read_text().splitlines(True)[-1])
+    assert "--train_file has changed" in error_of(capsys, *command)
+
+
+def test_runs_without_scores_by_rows_get_an_interval_over_seeds():
+    stored = read_runs(ROOT / "benchmarks/mlp-noisy")
+    judged = verdict(stored, "default", range(11, 16), "fixed-0.1", classification.TASK)
+    assert "95% over seeds alone" in str(judged)
+    assert judged.metric.steered[0] == stored["default", 11]["scores"][""]["test"]["accuracy"]

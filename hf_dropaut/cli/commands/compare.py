@@ -6,10 +6,10 @@ from pathlib import Path
 
 from hf_dropaut.errors import DropAutError
 
-from ..comparison.methods import GRID, HELP, SEARCHES, STRENGTHS
+from ..comparison.methods import DEFAULT, GRID, HELP, SEARCHES, STOCK, STRENGTHS
 from ..comparison.report import REPORT_FILES, write_report
 from ..comparison.runs import run_all
-from ..comparison.summary import summarise
+from ..comparison.summary import summarise, verdict
 from ..comparison.table import lock_of, read_runs
 from ..data.settings import flag
 from ..reporting.ownership import check_ours, staged
@@ -17,18 +17,18 @@ from ..training.arguments import Parser, settings_from
 from ..training.settings import TrainSettings, split_commas
 from ..training.setup import task_of
 
-METHODS = (GRID, "default", "default+scale")
+METHODS = (STOCK, DEFAULT)
 SEEDS = (1, 2, 3)
 _FOR_ONE_RUN = ("seed", "push_to_hub", "report_to", "save_steps", "resume_from_checkpoint")
 
 
 @dataclass
 class CompareSettings(TrainSettings):
-    """Compare kinds of dropout over several seeds. Run the same command again to resume, or to add methods or seeds."""
+    """Say whether steering helps, or compare other methods. Run it again to resume, or to add methods or seeds."""
 
     methods: list[str] | None = flag(None, f"Any of {HELP}. Default: {' '.join(METHODS)}.")
     seeds: list[int] | None = flag(None, f"Default: {' '.join(map(str, SEEDS))}.")
-    baseline: str | None = flag(None, "The method that differences are taken from. Default: the first.")
+    baseline: str | None = flag(None, "The method that differences are taken from. Default: stock, or else the first.")
 
 
 def main(argv: Sequence[str]) -> None:
@@ -37,7 +37,7 @@ def main(argv: Sequence[str]) -> None:
 
 
 def compare(argv: Sequence[str]) -> Iterator[str]:
-    """Yields a line about each run, and then the table."""
+    """Yields a line about each run, then the table, and last the verdict."""
     flags = Parser(CompareSettings, "hf-dropaut compare").given(argv)
     methods, baseline = split_commas(flags.pop("methods", None)), flags.pop("baseline", None)
     seeds = list(dict.fromkeys(flags.pop("seeds", SEEDS)))
@@ -47,8 +47,10 @@ def compare(argv: Sequence[str]) -> Iterator[str]:
         raise DropAutError(f"--seeds: use whole numbers from 0 to {2**31 - 1}.")
     base = settings_from(flags)
     base.task = (task := task_of(base)).name
-    methods = methods or [method for method in METHODS if task.has_classes or "+" not in method]
-    baseline, shown = baseline or methods[0], [name for name in (GRID, STRENGTHS) if name in methods]
+    methods = methods or list(METHODS)
+    baseline = baseline or (STOCK if STOCK in methods else methods[0])
+    rivals = [method for method in methods if method != baseline]
+    shown = [name for name in (GRID, STRENGTHS) if name in methods]
     methods = list(dict.fromkeys([*(member for name in shown for member in SEARCHES[name]), baseline, *methods]))
     if base.output_dir is None:
         raise DropAutError("Say where the comparison should go with --output_dir.")
@@ -56,7 +58,14 @@ def compare(argv: Sequence[str]) -> Iterator[str]:
     check_ours(folder, REPORT_FILES)
 
     yield from run_all(base, methods, seeds, folder)
-    rows = summarise(read_runs(folder), methods, seeds, baseline, task)
+    runs = read_runs(folder)
+    rows = summarise(runs, methods, seeds, baseline, task)
+    conclusion = None
+    if rivals:
+        judged = DEFAULT if DEFAULT in rivals else rivals[-1]
+        conclusion = f"{judged} against {baseline}: {verdict(runs, judged, seeds, baseline, task)}"
     with lock_of(folder), staged(folder, replaces_all=False) as stage:
-        text = write_report(stage, rows, seeds, baseline, task)
+        text = write_report(stage, rows, seeds, baseline, task, conclusion)
     yield f"\n{text}\nSaved to {folder}"
+    if conclusion:
+        yield f"\n{conclusion}"

@@ -2,14 +2,19 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
 
 from hf_dropaut.errors import DropAutError
 from hf_dropaut.layers.config import NETWORK_VARIANTS
 
-from ..training.settings import TrainSettings
+from ..training.settings import DropoutSettings, TrainSettings
 
-GRID, STRENGTHS, OPTUNA, CONCRETE, DEFAULT = "grid", "strengths", "optuna", "concrete", "default"
+STOCK = "stock"
+DEFAULT = "default"
+GRID = "grid"
+STRENGTHS = "strengths"
+OPTUNA = "optuna"
+CONCRETE = "concrete"
 GRID_METHODS = tuple(f"fixed-{rate}" for rate in (0, 0.1, 0.3, 0.5, 0.7))
 # A search is its best member on validation data, at the cost of them all.
 SEARCHES = {
@@ -19,7 +24,8 @@ SEARCHES = {
 }
 UNIFORM, SCALE, MONTE_CARLO = "", "scale", "mc"  # ways of predicting, written after a plus sign
 HELP = (
-    "default (these settings), grid (the best on validation of fixed-0, 0.1, 0.3, 0.5 and 0.7), fixed-RATE, strengths "
+    "stock (the untouched model), default (these settings, and a temperature), "
+    "grid (the best on validation of fixed-0, 0.1, 0.3, 0.5 and 0.7), fixed-RATE, strengths "
     "(the best of strength-0, 0.25, 0.5, 0.75 and 1), strength-S, optuna (ten trials over the kinds' rates), level, "
     "dropaut, units, bottleneck, paper[-VARIANT][-train] and concrete. Add +scale for scale vectors, or +mc for "
     "Monte Carlo inference"
@@ -58,6 +64,8 @@ def settings_for(training: str, base: TrainSettings) -> TrainSettings:
     unsteered = replace(base, kinds=None, strength=None)
     if training == DEFAULT:
         return base
+    if training == STOCK:
+        return replace(base, **asdict(DropoutSettings()))
     if training in (*NETWORK_VARIANTS, "level"):
         return replace(steered, variant=training)
     if (match := _STRENGTH.fullmatch(training)) or training in SEARCHES[OPTUNA]:

@@ -6,9 +6,12 @@ from dataclasses import asdict
 from pathlib import Path
 from statistics import fmean
 
+from hf_dropaut.comparison import Difference
+from hf_dropaut.comparison.interval import CONFIDENCE
+
 from ..reporting.plots import figure_axes
-from ..tasks import Task, classification
-from .summary import CONFIDENCE, Difference, Row
+from ..tasks import Task
+from .summary import Row
 
 REPORT_FILES = TABLE_FILE, DATA_FILE, PLOT_FILE = "comparison.md", "comparison.json", "comparison.png"
 
@@ -41,21 +44,26 @@ def table(rows: Sequence[Row], baseline: str, task: Task) -> str:
 
 
 def write_report(
-    folder: Path, rows: Sequence[Row], seeds: Sequence[int], baseline: str, task: Task = classification.TASK
+    folder: Path, rows: Sequence[Row], seeds: Sequence[int], baseline: str, task: Task, conclusion: str | None
 ) -> str:
-    """Write the three files, and return the table."""
+    """Write the three files, and return the table with its caption."""
+    covers_rows = [row.difference.covers_rows for row in rows if row.method != baseline]
+    scope = "the seeds and the test rows" if all(covers_rows) else "the seeds"
+    if any(covers_rows) and not all(covers_rows):
+        scope += ", and the test rows too unless an earlier release made the runs"
     text = (
         f"{table(rows, baseline, task)}\n\n"
         f"Test figures at the best epoch, as means over the seeds {', '.join(map(str, seeds))}. Differences are "
-        f"paired by seed, with {CONFIDENCE:.0%} intervals. Rate is that of element dropout at the chosen epoch. "
+        f"paired by seed, with {CONFIDENCE:.0%} intervals over {scope}. "
+        "Rate is that of element dropout at the chosen epoch. "
         f"Compute is the training time as a share of that of {baseline}.\n"
     )
-    (folder / TABLE_FILE).write_text(text, encoding="utf-8")
+    (folder / TABLE_FILE).write_text(f"{text}\n{conclusion}\n" if conclusion else text, encoding="utf-8")
     is_accuracy = task.headline == "accuracy"
     listed = [
         asdict(row) | {task.headline: row.score} | ({"accuracies": row.scores} if is_accuracy else {}) for row in rows
     ]
-    data = {"seeds": list(seeds), "baseline": baseline, "metric": task.headline, "rows": listed}
+    data = {"seeds": list(seeds), "baseline": baseline, "metric": task.headline, "rows": listed, "verdict": conclusion}
     (folder / DATA_FILE).write_text(json.dumps(data, indent=2) + "\n", encoding="utf-8")
 
     (title, factor), others = _headline(task), [row for row in rows if row.method != baseline][::-1]

@@ -12,9 +12,12 @@ from typing import Any
 
 from accelerate import Accelerator
 from hf_dropaut.errors import DropAutError, TrainingStoppedError
+from hf_dropaut.inference import calibrate
 from hf_dropaut.layers import all_layers
 
 from .. import migrations
+from ..data.batching import load_batches, ordered_batches
+from ..data.files import file_hash
 from ..training.arguments import PATHS, resolved_recipe
 from ..training.finish import fit_once
 from ..training.fit import fit, start_accelerator
@@ -22,7 +25,20 @@ from ..training.loop import TrainingLoop
 from ..training.metrics import score
 from ..training.settings import TrainSettings
 from ..training.setup import Setup, build_model, set_up, task_of
-from .methods import CONCRETE, DEFAULT, MONTE_CARLO, OPTUNA, SCALE, SEARCHES, UNIFORM, members, runs_for, settings_for
+from .methods import (
+    CONCRETE,
+    DEFAULT,
+    MONTE_CARLO,
+    OPTUNA,
+    SCALE,
+    SEARCHES,
+    STOCK,
+    UNIFORM,
+    members,
+    runs_for,
+    settings_for,
+)
+from .scoring import score_on_test
 from .table import RUNS_FILE, Runs, read_runs, update_runs
 
 
@@ -34,13 +50,16 @@ def run_all(base: TrainSettings, methods: Sequence[str], seeds: Sequence[int], f
     if base.overwrite_output_dir:  # each run stays in the table until its successor has finished
         done = {}
     base = _continuing(base, done)
+    files = _file_hashes(base)
     for seed, name in itertools.product(seeds, wanted):
         settings = replace(settings_for(name, base), seed=seed)
         if run := done.get((name, seed)):
             earlier = migrations.recipe(run["settings"])
             _check_same(f"{name}, seed {seed}, in {folder / RUNS_FILE}", earlier, _identity(settings))
+            _check_same_files(f"{name}, seed {seed}, in {folder / RUNS_FILE}", run.get("files", {}), files)
         if not run or wanted[name] - run["scores"].keys():
             pending.setdefault(seed, {})[name] = settings
+    _warn_of_older_defaults(done, pending, seeds)
     accelerator = start_accelerator(folder, base.mixed_precision)
     if accelerator.num_processes > 1:
         raise DropAutError("compare runs in one process. To use several devices, start it once for each of --seeds.")
@@ -52,10 +71,11 @@ def run_all(base: TrainSettings, methods: Sequence[str], seeds: Sequence[int], f
             if name in SEARCHES[OPTUNA]:
                 settings = _trial(name, settings, setup, read_runs(folder))
             try:
-                run = run_one(accelerator, setup, settings, ways, concrete=name == CONCRETE)
+                run = run_one(accelerator, setup, settings, ways, method=name)
             except TrainingStoppedError as error:
                 raise TrainingStoppedError(f"{name}, seed {seed}: {error} Finished runs are kept.") from None
-            update_runs(folder, {(name, seed): run | {"settings": identity, "kinds": " ".join(settings.kinds or ())}})
+            run |= {"settings": identity, "files": files, "kinds": " ".join(settings.kinds or ())}
+            update_runs(folder, {(name, seed): run})
             task = setup.data.task
             figure = format(run["scores"][UNIFORM]["validation"][task.headline], task.metrics[task.headline].style)
             yield f"{name}, seed {seed}: {figure} on validation"
@@ -70,6 +90,17 @@ def _continuing(base: TrainSettings, done: Runs) -> TrainSettings:
     return base.continuing(earlier.get(DEFAULT) or {"kinds": next(iter(earlier.values())).get("kinds")})
 
 
+def _warn_of_older_defaults(done: Runs, pending: dict[int, dict[str, TrainSettings]], seeds: Sequence[int]) -> None:
+    """Runs without scores by groups of rows date from before the default ended with a temperature."""
+    kept = [seed for seed in seeds if (DEFAULT, seed) in done and DEFAULT not in pending.get(seed, {})]
+    if pending and any(not done[DEFAULT, seed]["scores"][UNIFORM].get("without_group") for seed in kept):
+        warnings.warn(
+            "An earlier release made the finished runs of `default`, with its own rule and no temperature. "
+            "For today's alone, use a new folder.",
+            stacklevel=2,
+        )
+
+
 def _trial(name: str, settings: TrainSettings, setup: Setup, done: Runs) -> TrainSettings:
     from .search import next_rates
 
@@ -80,11 +111,11 @@ def _trial(name: str, settings: TrainSettings, setup: Setup, done: Runs) -> Trai
 
 
 def run_one(
-    accelerator: Accelerator, setup: Setup, settings: TrainSettings, ways: Collection[str], *, concrete: bool = False
+    accelerator: Accelerator, setup: Setup, settings: TrainSettings, ways: Collection[str], *, method: str = DEFAULT
 ) -> dict[str, Any]:
     """Train one model, and score it by each way of predicting. `seconds` leaves out the time to score it."""
     loop_class: type[TrainingLoop] = TrainingLoop
-    if concrete:
+    if method == CONCRETE:
         from .concrete import ConcreteLoop
 
         loop_class = ConcreteLoop
@@ -96,21 +127,25 @@ def run_one(
         last_test.update(score(model, setup.data.test, settings.eval_batch_size, setup.data.task))
         started += time.process_time() - before
 
-    loop, progress = fit(accelerator, setup, settings, loop_class=loop_class, on_last_epoch=score_last)
-    cpu_seconds = time.process_time() - started
+    is_stock = method == STOCK
+    loop, progress = fit(accelerator, setup, settings, loop_class=loop_class, on_last_epoch=score_last, stock=is_stock)
     model, data, size = loop.model, setup.data, settings.eval_batch_size
-    score_on = partial(score, model, batch_size=size, task=data.task)
-    scores = {
-        UNIFORM: {"validation": progress.best_metrics(), "test": score_on(data.test), "seconds": progress.seconds}
-    }
+    seconds = progress.seconds
+    if method == DEFAULT and not setup.all_data:  # a retrained model has seen the validation rows
+        began = time.monotonic()
+        calibrate(model, load_batches(data.validation, ordered_batches(data.validation, size)))
+        seconds += time.monotonic() - began
+    cpu_seconds = time.process_time() - started
+    test_scores = partial(score_on_test, model, data, size)
+    scores = {UNIFORM: {"validation": progress.best_metrics(), "seconds": seconds} | test_scores()}
     if MONTE_CARLO in ways:
-        scores[MONTE_CARLO] = scores[UNIFORM] | {"test": score_on(data.test, samples=settings.mc_samples)}
+        scores[MONTE_CARLO] = scores[UNIFORM] | test_scores(samples=settings.mc_samples)
     if SCALE in ways:
         began = time.monotonic()
         fitted = fit_once(model, data, size, settings.seed, method=settings.scale_method)
-        scores[SCALE] = scores[UNIFORM] | {"seconds": progress.seconds + time.monotonic() - began}
+        scores[SCALE] = scores[UNIFORM] | {"seconds": seconds + time.monotonic() - began}
         if fitted["epoch"]:
-            scores[SCALE] |= {"validation": score_on(data.validation), "test": score_on(data.test)}
+            scores[SCALE] |= {"validation": score(model, data.validation, size, data.task)} | test_scores()
     assert progress.best is not None
     history = [entry for entry in progress.steering["history"] if entry["step"] <= progress.best["step"]]
     rate = history[-1]["drop_rate"] if history else loop.drop_rate
@@ -147,6 +182,20 @@ def _identity(settings: TrainSettings) -> dict[str, Any]:
     defaults, recipe = resolved_recipe(TrainSettings(task="classification")), resolved_recipe(settings)
     changed = {name: value for name, value in recipe.items() if value != defaults[name] or name == "variant"}
     return changed | {name: Path(changed[name]).name for name in PATHS if name in changed}
+
+
+def _file_hashes(settings: TrainSettings) -> dict[str, str]:
+    paths = {name: Path(getattr(settings, name)) for name in PATHS if getattr(settings, name)}
+    return {name: file_hash(path) for name, path in paths.items() if path.is_file()}
+
+
+def _check_same_files(run: str, then: dict[str, str], now: dict[str, str]) -> None:
+    for name in sorted(then.keys() & now.keys()):
+        if then[name] != now[name]:
+            raise DropAutError(
+                f"--{name} has changed since the run {run}. "
+                "Use the file as it was, another --output_dir, or --overwrite_output_dir."
+            )
 
 
 def _check_same(run: str, then: dict[str, Any], now: dict[str, Any]) -> None:

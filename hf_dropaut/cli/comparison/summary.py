@@ -1,34 +1,16 @@
-"""From runs to one row for each method."""
+"""From runs to one row for each method, and to the verdict."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean, stdev
 from typing import Any
 
-from scipy import stats
+from hf_dropaut.comparison import Change, Difference, Score, Verdict
+from hf_dropaut.comparison.verdict import LOG_LOSS
 
 from ..tasks import Task, classification
-from .methods import members, parse
+from .methods import DEFAULT, members, parse
 from .table import Runs
-
-CONFIDENCE = 0.95
-
-
-@dataclass(frozen=True)
-class Difference:
-    """A mean of paired differences, and the half-width of its Student interval (None for a single pair)."""
-
-    mean: float
-    margin: float | None
-
-    @classmethod
-    def of(cls, differences: Sequence[float]) -> "Difference":
-        count = len(differences)
-        if count < 2:
-            return cls(fmean(differences), None)
-        quantile = float(stats.t.ppf((1 + CONFIDENCE) / 2, count - 1))
-        return cls(fmean(differences), quantile * stdev(differences) / math.sqrt(count))
 
 
 @dataclass(frozen=True)
@@ -61,11 +43,25 @@ class Row:
         return self.score
 
 
+def _chosen_run(runs: Runs, method: str, seed: int, task: Task) -> dict[str, Any]:
+    return max(_member_runs(runs, method, seed), key=lambda run: task.merit(run["validation"]))
+
+
+def _member_runs(runs: Runs, method: str, seed: int) -> list[dict[str, Any]]:
+    training, inference = parse(method)
+    return [runs[name, seed] | runs[name, seed]["scores"][inference] for name in members(training)]
+
+
+def _scores(runs: Runs, method: str, seeds: Sequence[int], task: Task, metric: str) -> list[Score]:
+    """A run of an earlier release has no scores by groups of rows."""
+    chosen = (_chosen_run(runs, method, seed, task) for seed in seeds)
+    return [Score(run["test"][metric], tuple(run.get("without_group", {}).get(metric, ()))) for run in chosen]
+
+
 def outcome(runs: Runs, method: str, seed: int, task: Task = classification.TASK) -> dict[str, Any]:
     """One seed's test figures. A search chooses its member on validation data, and anew for the last epoch."""
-    training, inference = parse(method)
-    found = [runs[name, seed] | runs[name, seed]["scores"][inference] for name in members(training)]
-    best = max(found, key=lambda run: task.merit(run["validation"]))
+    found = _member_runs(runs, method, seed)
+    best = _chosen_run(runs, method, seed, task)
     figures = best["test"] | {"drop_rate": best["drop_rate"]}
     if all(run.get("last_test") for run in found):
         figures["last"] = max(found, key=lambda run: task.merit(run["last_validation"]))["last_test"][task.headline]
@@ -75,19 +71,20 @@ def outcome(runs: Runs, method: str, seed: int, task: Task = classification.TASK
 def summarise(
     runs: Runs, methods: Sequence[str], seeds: Sequence[int], baseline: str, task: Task = classification.TASK
 ) -> list[Row]:
-    reference, rows = [outcome(runs, baseline, seed, task) for seed in seeds], []
+    reference = [outcome(runs, baseline, seed, task) for seed in seeds]
+    before = _scores(runs, baseline, seeds, task, task.headline)
+    rows = []
     for method in methods:
         outcomes = [outcome(runs, method, seed, task) for seed in seeds]
         means = {name: fmean(one[name] for one in outcomes) for name in set.intersection(*map(set, outcomes))}
         scores = [one[task.headline] for one in outcomes]
-        differences = [ours - theirs[task.headline] for ours, theirs in zip(scores, reference, strict=True)]
         rows.append(
             Row(
                 method=method,
                 scores=scores,
                 score=means[task.headline],
                 deviation=stdev(scores) if len(seeds) > 1 else None,
-                difference=Difference.of(differences),
+                difference=Difference.between(before, _scores(runs, method, seeds, task, task.headline)),
                 last_scores=[one["last"] for one in outcomes] if "last" in means else [],
                 log_loss=means[task.loss_metric],
                 calibration_error=means.get("calibration_error"),
@@ -96,3 +93,25 @@ def summarise(
             )
         )
     return rows
+
+
+def verdict(runs: Runs, method: str, seeds: Sequence[int], baseline: str, task: Task) -> Verdict:
+    """`method` against `baseline`, as `hd.compare` says it."""
+
+    def change(metric: str, name: str) -> Change:
+        before, after = (_scores(runs, one, seeds, task, metric) for one in (baseline, method))
+        return Change.of(name, before, after, greater_is_better=task.metrics[metric].higher_is_better)
+
+    def seconds(one: str) -> float:
+        return fmean(outcome(runs, one, seed, task)["seconds"] for seed in seeds)
+
+    # A perplexity and an RMSE are the loss in other units.
+    has_own_loss = task.loss_metric == "log_loss" and task.metrics[task.headline].higher_is_better
+    return Verdict(
+        metric=change(task.headline, task.headline),
+        log_loss=change(task.loss_metric, LOG_LOSS) if has_own_loss else None,
+        seeds=tuple(seeds),
+        stock_seconds=seconds(baseline),
+        steered_seconds=seconds(method),
+        subject="Steering" if method == DEFAULT else method,
+    )

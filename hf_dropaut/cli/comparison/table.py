@@ -31,10 +31,12 @@ def read_runs(folder: Path) -> Runs:
         run = runs.setdefault((row["method"], int(row["seed"])), {"scores": {}})
         run |= {name: json.loads(row[name]) for name in ("best_epoch", "drop_rate", "settings")}
         run |= {"cpu_seconds": float(row.get("cpu_seconds") or 0), "kinds": row.get("kinds", "")}
+        run["files"] = json.loads(row.get("files") or "{}")
         run["scores"][row["way"]] = {"seconds": float(row["seconds"])} | {
             split: {key.removeprefix(f"{split}_"): float(row[key]) for key in row if key.startswith(split) and row[key]}
             for split in _SPLITS
         }
+        run["scores"][row["way"]]["without_group"] = json.loads(row.get("without_group") or "{}")
     return runs
 
 
@@ -47,7 +49,8 @@ def update_runs(folder: Path, changes: Runs) -> None:
             | {"best_epoch": run["best_epoch"], "drop_rate": round(run["drop_rate"], 6)}
             | {f"{split}_{name}": value for split in _SPLITS for name, value in scores.get(split, {}).items()}
             | {"cpu_seconds": run.get("cpu_seconds") or "", "kinds": run.get("kinds", "")}
-            | {"settings": json.dumps(run["settings"])}
+            | {"settings": json.dumps(run["settings"]), "files": _json_or_blank(run.get("files"))}
+            | {"without_group": _json_or_blank(scores.get("without_group"))}
             for (method, seed), run in sorted((read_runs(folder) | changes).items())
             for way, scores in run["scores"].items()
         ]
@@ -57,3 +60,7 @@ def update_runs(folder: Path, changes: Runs) -> None:
             writer.writeheader()
             writer.writerows(rows)
         partial.replace(folder / RUNS_FILE)
+
+
+def _json_or_blank(value: object) -> str:
+    return json.dumps(value) if value else ""
