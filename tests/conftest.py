@@ -17,6 +17,7 @@ from accelerate.state import AcceleratorState  # noqa: E402
 from hypothesis import settings  # noqa: E402
 
 from helpers import IMAGE_FLAGS, TEXT_FLAGS, train, write_reviews  # noqa: E402
+from hf_dropaut.inference.scale_judging import Trial  # noqa: E402
 
 settings.register_profile("quick", max_examples=40, derandomize=True, deadline=None, database=None)
 settings.load_profile("quick")
@@ -56,3 +57,9 @@ def image_run(tmp_path_factory):
     folder = tmp_path_factory.mktemp("runs") / "images"
     train(folder, *IMAGE_FLAGS, "--num_train_epochs", 3)
     return folder
+
+
+@pytest.fixture
+def any_gain_is_kept(monkeypatch):
+    """For tests of what happens to a scale vector, whose few rows could never show a gain beyond chance."""
+    monkeypatch.setattr(Trial, "is_clear_gain", lambda trial, **_: trial.fitted.loss < trial.uniform.loss)

@@ -15,7 +15,18 @@ def recipe(saved: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in saved.items() if name != GAIN}
 
 
-def checkpoint_of_format_1(saved: Mapping[str, Any]) -> dict[str, Any]:
+def recipe_of_run(saved: Mapping[str, Any]) -> dict[str, Any]:
+    """A run's own recipe, such that it gives the splits that the run had. Earlier releases let copies fall anywhere."""
+    return {"split_copies": True, **saved}
+
+
+def checkpoint(saved: Mapping[str, Any]) -> dict[str, Any]:
+    """A checkpoint's progress.json of any format, as today's has it."""
+    current = _checkpoint_of_format_1(saved) if saved["format_version"] == 1 else dict(saved)
+    return current | {"identity": {"--split_copies": True} | current["identity"]}
+
+
+def _checkpoint_of_format_1(saved: Mapping[str, Any]) -> dict[str, Any]:
     """A checkpoint's progress.json, as format 2 has it. Format 1 knew element dropout alone."""
     progress = dict(saved["progress"])
     progress["steering"] = {"losses": progress.pop("recent_losses"), "history": progress.pop("losses")}

@@ -1,6 +1,6 @@
 """The loss of candidate scale vectors: by running the model, or from cached features when only the head is fitted."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from functools import partial
 from typing import Any, Protocol
@@ -12,29 +12,39 @@ from ..batches import class_scores, labelled_rows, logits_of, run
 from ..layers import AutoDropout
 
 MAX_CACHE_BYTES = 1 << 30  # for each of training and validation; past it, a uniform random sample is kept
+_SCORED_LOGITS = 1 << 20  # in one batch of cached rows that is only scored
 
 
 class Objective(Protocol):
-    def predictions(self, vectors: Sequence[Tensor]) -> Iterator[tuple[Tensor, Tensor]]:
-        """One pass over the data: each batch's logits (n, classes) and labels (n,), under the current vectors."""
+    """Some data, on which the model can be run under any scale vectors."""
+
+    def batches(self, *, for_training: bool) -> Iterable[Any]:
+        """One pass over the data."""
+
+    def predict(self, batch: Any, vectors: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+        """The batch's logits (n, classes) and labels (n,)."""
 
 
 class ModelObjective:
     """Runs the whole model on every pass."""
 
     def __init__(self, model: nn.Module, layers: Sequence[AutoDropout], loader: Iterable[Any]) -> None:
-        self.model, self.layers, self.loader = model, layers, loader
+        self.model = model
+        self.layers = layers
+        self.loader = loader
 
-    def predictions(self, vectors: Sequence[Tensor]) -> Iterator[tuple[Tensor, Tensor]]:
-        def scale(index: int, layer: AutoDropout, args: Any, output: Tensor) -> Tensor:
-            return layer.apply_scale(output, vectors[index])
+    def batches(self, *, for_training: bool) -> Iterable[Any]:
+        return self.loader
 
-        for batch in self.loader:
-            with ExitStack() as hooks:
-                for index, layer in enumerate(self.layers):
-                    hooks.enter_context(layer.register_forward_hook(partial(scale, index)))
-                output, labels = run(self.model, batch)
-            yield labelled_rows(self.model, class_scores(logits_of(output)), labels)
+    def predict(self, batch: Any, vectors: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+        def scale(vector: Tensor, layer: AutoDropout, args: Any, output: Tensor) -> Tensor:
+            return layer.apply_scale(output, vector)
+
+        with ExitStack() as hooks:
+            for layer, vector in zip(self.layers, vectors, strict=True):
+                hooks.enter_context(layer.register_forward_hook(partial(scale, vector)))
+            output, labels = run(self.model, batch)
+        return labelled_rows(self.model, class_scores(logits_of(output)), labels)
 
 
 class CachedObjective:
@@ -60,12 +70,18 @@ class CachedObjective:
         self.features = torch.cat([part[1] for part in parts]) if parts else torch.empty(0)
         self.labels = torch.cat([part[2] for part in parts]) if parts else torch.empty(0)
 
-    def predictions(self, vectors: Sequence[Tensor]) -> Iterator[tuple[Tensor, Tensor]]:
-        for rows in torch.randperm(len(self.labels), generator=self.generator).split(self.batch_size):
-            (vector,) = vectors
-            if len(rows):
-                logits = self.head.classify(self.features[rows].to(vector.device) * vector)
-                yield class_scores(logits), self.labels[rows].to(vector.device)
+    def batches(self, *, for_training: bool) -> Iterable[Tensor]:
+        """Each batch is a tensor of row numbers."""
+        if not len(self.labels):
+            return []
+        if for_training:
+            return torch.randperm(len(self.labels), generator=self.generator).split(self.batch_size)
+        return torch.arange(len(self.labels)).split(max(_SCORED_LOGITS // max(self.head.weight.shape), 1))
+
+    def predict(self, batch: Tensor, vectors: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+        (vector,) = vectors
+        logits = self.head.classify(self.features[batch].to(vector.device) * vector)
+        return class_scores(logits), self.labels[batch].to(vector.device)
 
 
 def _under(share: float, keys: Tensor, features: Tensor, labels: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -1,14 +1,16 @@
 """Scale vectors, from "Dropout Inference with Non-Uniform Weight Scaling" (Yang and Jain)."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
+from tqdm.auto import tqdm
 
 from ..batches import class_scores, eval_mode, labelled_rows, logits_of, run, unwrap
 from ..errors import DropAutError, check_choice
@@ -17,23 +19,18 @@ from ..layers.config import checked_patterns
 from ..patching.models import refresh_guards
 from .objectives import CachedObjective, Head, ModelObjective, Objective
 from .projection import project
+from .scale_judging import Score, run_trial
 from .scale_sites import owner_of, scale_layers
 
 LEARNING_RATES = {"projected": 1e-2, "paper": 1e-3}
 PENALTY = 10_000.0
-
-
-@dataclass(frozen=True)
-class Score:
-    """Accuracy, from 0 to 1, and mean cross-entropy on the validation data."""
-
-    accuracy: float
-    loss: float
+TEMPERATURE_LEARNING_RATE = 0.05
+MAX_LOG_TEMPERATURE = math.log(16)
 
 
 @dataclass(frozen=True)
 class ScaleReport:
-    """`before` is for uniform vectors and `after` for the stored ones. `epoch` is 0 if uniform was best."""
+    """`before` is for uniform vectors and `after` for the stored ones. `epoch` is 0 if none clearly beat uniform."""
 
     before: Score
     after: Score
@@ -51,19 +48,25 @@ def fit_scale_vectors(
     method: str = "projected",
     epochs: int = 20,
     learning_rate: float | None = None,
+    before_calibration: bool = False,
+    progress: bool = False,
 ) -> ScaleReport:
     """Fit one vector per site, with all weights frozen, and store them in `model` for use at inference.
 
-    The vectors are fitted on `train_loader`. The epoch that is kept is the most accurate on `validation_loader`
-    among those whose loss there is no higher than with uniform vectors. Earlier vectors at these sites are replaced.
+    The vectors are fitted on `train_loader`. An epoch counts only if it lowers the loss on `validation_loader` by
+    more than chance, and more than a temperature would, and costs no accuracy there. The most accurate of those is
+    kept, or else the uniform vectors. Earlier vectors at these sites are replaced.
 
     Args:
         model: Any classifier or language model. An unpatched one gains layers that only hold the vectors.
         sites: Names or globs. By default, the classifier's input.
         max_scale: Each vector has mean 1 and entries from 0 to this bound.
-        method: "projected" projects onto the constraints after every Adam step. "paper" centres the vector and
-            penalises entries out of bounds (eq. 2 and 3); what it stores is projected too.
+        method: "projected" projects onto the constraints after every Adam step, and fits a temperature alongside,
+            so that the vector is not spent on making the model surer of its training data. "paper" centres the vector
+            and penalises entries out of bounds (eq. 2 and 3); what it stores is projected too.
         learning_rate: Adam's. By default 0.01 for "projected" and 0.001 for "paper".
+        before_calibration: Whether `calibrate` will follow. The loss may then rise until it has.
+        progress: Show progress bars.
     """
     check_choice("method", method, tuple(LEARNING_RATES))
     if not 1 <= max_scale < math.inf:
@@ -80,72 +83,86 @@ def fit_scale_vectors(
         output, labels = run(model, example)
         labelled_rows(model, class_scores(logits_of(output)), labels)
     layers = scale_layers(model, None if sites is None else checked_patterns(sites), example)
+    bar = partial(tqdm, leave=False, delay=2) if progress else _no_bar
     with eval_mode(model), _frozen(model), _uniform(list(layers.values())), torch.enable_grad():
-        train, validation = _objectives(model, list(layers.values()), example, train_loader, validation_loader)
+        train, validation = _objectives(model, list(layers.values()), example, [train_loader, validation_loader], bar)
         best = [torch.ones_like(layer.scale) for layer in layers.values()]
-        before = after = _score(validation, best)
+        before = run_trial(validation, best).uniform
+        after = before
         best_epoch = 0
-        candidates = _descend(train, best, method, max_scale, learning_rate or LEARNING_RATES[method])
-        for epoch, vectors in zip(range(1, epochs + 1), candidates, strict=False):
-            score = _score(validation, vectors)
-            if score.loss <= before.loss and (score.accuracy, -score.loss) > (after.accuracy, -after.loss):
-                best, after, best_epoch = vectors, score, epoch
+        descent = _Descent(best, method, max_scale, learning_rate or LEARNING_RATES[method])
+        for epoch in bar(range(1, epochs + 1), "Fitting scale vectors"):
+            for batch in bar(train.batches(for_training=True), f"Epoch {epoch}"):
+                descent.step(*train.predict(batch, descent.vectors()))
+            vectors = [project(vector, max_scale) for vector in descent.vectors()]
+            trial = run_trial(validation, vectors)
+            is_best = not best_epoch or _merit(trial.fitted) > _merit(after)
+            if is_best and trial.is_clear_gain(before_calibration=before_calibration):
+                best = vectors
+                after = trial.fitted
+                best_epoch = epoch
     for layer, vector in zip(layers.values(), best, strict=True):
         layer.set_scale(vector)
     refresh_guards(model)
     return ScaleReport(before, after, best_epoch, {name: v.cpu() for name, v in zip(layers, best, strict=True)})
 
 
-def _descend(
-    train: Objective, start: Sequence[Tensor], method: str, max_scale: float, learning_rate: float
-) -> Iterator[list[Tensor]]:
-    """Feasible vectors after each epoch of Adam."""
-    free = [vector.clone().requires_grad_() for vector in start]
-    optimizer = torch.optim.Adam(free, lr=learning_rate)
-
-    def current() -> list[Tensor]:
-        return [e - e.mean() + 1 for e in free] if method == "paper" else free  # eq. 2
-
-    while True:
-        vectors = current()
-        for logits, labels in train.predictions(vectors):
-            loss = cross_entropy(logits, labels)
-            if method == "paper":
-                loss = loss + PENALTY * sum(((s - max_scale).relu() + (-s).relu()).sum() for s in vectors)  # eq. 3
-            optimizer.zero_grad()
-            loss.backward()
-            for vector in free:
-                if vector.grad is not None:
-                    vector.grad.nan_to_num_(0.0, 0.0, 0.0)
-                    vector.grad -= vector.grad.mean()  # Adam would scale up a part that the constraint then removes
-            optimizer.step()
-            if method == "projected":
-                for vector in free:
-                    vector.data = project(vector, max_scale)
-            vectors[:] = current()
-        yield [project(vector, max_scale) for vector in vectors]
+def _no_bar(items: Iterable[Any], title: str) -> Iterable[Any]:
+    return items
 
 
-@torch.no_grad()
-def _score(validation: Objective, vectors: Sequence[Tensor]) -> Score:
-    correct = loss = count = 0.0
-    for logits, labels in validation.predictions(vectors):
-        correct += float((logits.argmax(-1) == labels).sum())
-        loss += float(cross_entropy(logits.double() if logits.is_cpu else logits, labels, reduction="sum"))
-        count += len(labels)
-    if not count:
-        raise DropAutError("validation_loader has no labelled examples.")
-    return Score(correct / count, loss / count)
+def _merit(score: Score) -> tuple[float, float]:
+    return score.accuracy, -score.calibrated_loss
+
+
+class _Descent:
+    """Adam on the vectors. The "projected" method also moves a temperature, which serves the training loss alone."""
+
+    def __init__(self, start: Sequence[Tensor], method: str, max_scale: float, learning_rate: float) -> None:
+        self._is_paper = method == "paper"
+        self._max_scale = max_scale
+        self._free = [vector.clone().requires_grad_() for vector in start]
+        self._log_temperature = start[0].new_zeros(1, requires_grad=not self._is_paper)
+        groups = [{"params": self._free}, {"params": [self._log_temperature], "lr": TEMPERATURE_LEARNING_RATE}]
+        self._optimizer = torch.optim.Adam(groups, lr=learning_rate)
+
+    def vectors(self) -> list[Tensor]:
+        return [e - e.mean() + 1 for e in self._free] if self._is_paper else self._free  # eq. 2
+
+    def step(self, logits: Tensor, labels: Tensor) -> None:
+        if not len(labels):
+            return
+        loss = cross_entropy(logits / self._log_temperature.exp().to(logits.device), labels)
+        if self._is_paper:
+            excess = sum(((s - self._max_scale).relu() + (-s).relu()).sum() for s in self.vectors())
+            loss = loss + PENALTY * excess  # eq. 3
+        self._optimizer.zero_grad()
+        loss.backward()
+        for tensor in (*self._free, self._log_temperature):
+            if tensor.grad is not None:
+                tensor.grad.nan_to_num_(0.0, 0.0, 0.0)
+        for vector in self._free:
+            if vector.grad is not None:
+                vector.grad -= vector.grad.mean()  # Adam would scale up a part that the constraint then removes
+        self._optimizer.step()
+        if not self._is_paper:
+            self._log_temperature.data.clamp_(-MAX_LOG_TEMPERATURE, MAX_LOG_TEMPERATURE)
+            for vector in self._free:
+                vector.data = project(vector, self._max_scale)
 
 
 def _objectives(
-    model: nn.Module, layers: list[AutoDropout], example: Any, *loaders: Iterable[Any]
+    model: nn.Module,
+    layers: list[AutoDropout],
+    example: Any,
+    loaders: Sequence[Iterable[Any]],
+    bar: Callable[[Iterable[Any], str], Iterable[Any]],
 ) -> Sequence[Objective]:
     site = layers[0].site
     if len(layers) == 1 and site.head and site.sink is not None and (owner := owner_of(model, layers[0])):
         classifier = owner.get_submodule(site.sink)
         if type(classifier) is nn.Linear and (head := Head(model, classifier)).read(example)[0]:
-            return [CachedObjective(model, head, loader) for loader in loaders]
+            return [CachedObjective(model, head, bar(loader, "Reading features")) for loader in loaders]
     return [ModelObjective(model, layers, loader) for loader in loaders]
 
 

@@ -12,7 +12,7 @@ from PIL import Image
 
 from helpers import ROOT, TEXT_FLAGS, results_of, review_rows, train, write_reviews
 from hf_dropaut.cli.reporting.card import literal
-from hf_dropaut.cli.reporting.plots import PLOTS, draw_plots
+from hf_dropaut.cli.reporting.plots import RATES, RELIABILITY, SCALES, UNIT_RATES, draw_plots
 from hf_dropaut.cli.training.arguments import parse_settings, public_command, resolved_recipe
 
 
@@ -28,10 +28,17 @@ def test_the_card_of_a_run(request, capsys, run, task):
     assert {result.metric_type: result.metric_value for result in card.data.eval_results} == pytest.approx(
         {"accuracy": results["test_accuracy"], "f1": results["test_f1"]}, abs=1e-4
     )
-    assert all(f"| {site} | {rate:.3f} |" in card.text for site, rate in results["drop_rates"].items())
-    assert f"(from {results['test_uniform']['accuracy']:.2%})" in card.text
-    assert re.findall(r"!\[.*\]\((.*)\)", card.text) == list(PLOTS)
-    assert all(Image.open(folder / name).convert("L").getextrema() == (0, 255) for name in PLOTS)
+    assert all(f"| {rate:.3f} |" in card.text for rate in results["drop_rates"].values())
+    is_scaled = results["scale_vectors"]["epoch"] > 0
+    assert (f"(from {results['test_uniform']['accuracy']:.2%})" in card.text) == is_scaled
+    assert all(
+        f"| {row['true']} | {row['predicted']} | {row['examples']} |" in card.text for row in results["confusions"]
+    )
+    assert sum(row["examples"] for row in results["reliability"]) == results["run"]["examples"]["test"]
+    shown = re.findall(r"!\[.*\]\((.*)\)", card.text)
+    assert sorted(shown) == sorted(f"plots/{path.name}" for path in (folder / "plots").iterdir())
+    assert (RELIABILITY in shown, UNIT_RATES in shown, SCALES in shown) == (True, False, is_scaled)
+    assert all(Image.open(folder / name).convert("L").getextrema() == (0, 255) for name in shown)
     assert str(folder.parent.parent) not in card.content + json.dumps(results)
     capsys.readouterr()
     exec(block(card, "python").replace("path/to/model", str(folder)), {})
@@ -99,4 +106,13 @@ def test_users_text_stays_text(tmp_path):
 def test_the_published_cards_are_whole(name, dataset):
     card = ModelCard.load(ROOT / "model_cards" / name / "README.md")
     assert card.data.datasets == [dataset]
-    assert all((ROOT / "model_cards" / name / plot).is_file() for plot in PLOTS)
+    plots = re.findall(r"!\[.*\]\((.*)\)", card.text)
+    assert plots
+    assert all((ROOT / "model_cards" / name / plot).is_file() for plot in plots)
+
+
+@pytest.mark.parametrize("change", [0, 0.1])
+def test_rates_are_drawn_only_if_they_vary(tmp_path, change):
+    history = {"rates": [{"step": i, "sites": {"a": 0.1 + i * change, "b": 0.3}} for i in (1, 2)], "best": {"step": 2}}
+    draw_plots(tmp_path, history, {"a": torch.tensor([0.1, 0.1 + change]), "b": torch.full((2,), 0.3)}, {}, {})
+    assert [(tmp_path / name).exists() for name in (RATES, UNIT_RATES)] == [bool(change)] * 2

@@ -6,7 +6,19 @@ import signal
 import pytest
 import torch
 
-from helpers import IMAGE_FLAGS, ROOT, TEXT_FLAGS, assert_same_tensors, cli, error_of, python, train, weights_of
+from helpers import (
+    IMAGE_FLAGS,
+    ROOT,
+    TEXT_FLAGS,
+    assert_same_tensors,
+    cli,
+    error_of,
+    python,
+    review_rows,
+    train,
+    weights_of,
+    write_reviews,
+)
 from hf_dropaut.cli.training.loop import TrainingLoop
 
 # 10 steps an epoch. Checkpoints fall between steering updates, and augmentation draws random numbers.
@@ -92,6 +104,14 @@ def test_a_finished_run_is_not_overwritten_unasked(tmp_path, unbroken, capsys):
     train(folder, *FLAGS, "--overwrite_output_dir", "--max_steps", 2)
     assert checkpoints(folder) == ["checkpoint-2"]
     assert (folder / "notes.txt").read_text() == "mine"
+
+
+def test_resuming_refuses_other_texts_of_the_same_lengths_but_not_a_moved_file(tmp_path, text_run, capsys):
+    flags = (*TEXT_FLAGS, "--num_train_epochs", 4, "--clean_text", "--resume_from_checkpoint", text_run)
+    changed = write_reviews(tmp_path / "a.csv", [(text.replace("film", "plot"), y) for text, y in review_rows()])
+    message = error_of(capsys, "train", *flags, "--train_file", changed, "--output_dir", tmp_path / "a")
+    assert "data have changed" in message
+    train(tmp_path / "b", *flags, "--train_file", write_reviews(tmp_path / "b.csv"))
 
 
 class Payload:

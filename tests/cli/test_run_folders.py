@@ -11,9 +11,20 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForSequenceClassification, BertForSequenceClassification
 
 import hf_dropaut as hd
-from helpers import ROOT, TEXT_FLAGS, assert_same_tensors, cli, error_of, patched_weights_of, train, weights_of
+from helpers import (
+    ROOT,
+    TEXT_FLAGS,
+    assert_same_tensors,
+    cli,
+    error_of,
+    patched_weights_of,
+    results_of,
+    train,
+    weights_of,
+)
 from hf_dropaut.cli.reporting.learned import LEARNED_FILE, Learned, load_with_sites, save_learned
 from hf_dropaut.cli.training.arguments import parse_settings
+from hf_dropaut.cli.training.checkpoints import DATA_CONTENT
 from hf_dropaut.cli.training.setup import build_model, set_up
 from hf_dropaut.layers import named_layers
 from zoo import as_if_trained, assert_same_logits, auto_class_of, batch_of, build
@@ -124,6 +135,31 @@ def test_a_released_folder_works_in_every_command(tmp_path, released, capsys):
     assert train(tmp_path / "more", "--model_name_or_path", folder, *data)["test_accuracy"] > 0.15
     assert cli("scale", folder, "--epochs", 1) == 0
     assert model_type(folder) == model_type(released)
+
+
+def test_format_3_gives_back_its_rates_and_its_vector():
+    folder = FIXTURES / "format_3/run"
+    model, listed = load_with_sites(str(folder))[1], load_file(folder / LEARNED_FILE)
+    assert hd.drop_rates(model) == pytest.approx(results_of(folder)["drop_rates"], abs=1e-6)
+    assert torch.equal(named_layers(model)["head"].scale, listed["head.scale"])
+    assert listed["head.scale"].std() > 0.01
+    assert_same_tensors(hd.export_plain(model).state_dict(), weights_of(folder))
+
+
+def test_a_run_from_before_copies_were_kept_together_keeps_its_splits(tmp_path, reviews):
+    flags = (*TEXT_FLAGS, "--train_file", reviews, "--max_steps", 4, "--save_steps", 2, "--mc_samples", 0)
+    folder = tmp_path / "old"
+    before = train(folder, *flags, "--split_copies")
+    assert before["test_unseen"]["examples"] < before["run"]["examples"]["test"]
+    (folder / "recipe.yaml").write_text((folder / "recipe.yaml").read_text().replace("split_copies: true\n", ""))
+    saved = json.loads((folder / "checkpoint-2/progress.json").read_text())
+    del saved["identity"]["--split_copies"], saved["identity"][DATA_CONTENT]
+    (folder / "checkpoint-2/progress.json").write_text(json.dumps(saved | {"format_version": 2}))
+
+    train(tmp_path / "resumed", *flags, "--resume_from_checkpoint", folder / "checkpoint-2")
+    assert_same_tensors(weights_of(tmp_path / "resumed"), weights_of(folder))
+    assert cli("scale", folder, "--epochs", 1) == 0
+    assert results_of(folder)["test_unseen"]["examples"] == before["test_unseen"]["examples"]
 
 
 def test_a_lora_checkpoint_resumes_and_is_not_taken_for_a_model(tmp_path, text_run, reviews):

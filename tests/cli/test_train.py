@@ -51,7 +51,7 @@ def test_the_best_epoch_is_kept(tmp_path, reviews, monkeypatch, metric, epoch):
     scores = iter([(0.5, 0.7), (0.6, 0.3), (0.9, 0.4), (0.8, 0.5)])
     monkeypatch.setattr(loop, "score", lambda *_, **__: dict(zip(("accuracy", "log_loss"), next(scores), strict=True)))
     flags = ("--num_train_epochs", 4, "--metric_for_best_model", metric, "--no_scale_vectors", "--save_total_limit", 4)
-    results = train(tmp_path, *TEXT_FLAGS, "--train_file", reviews, *flags)
+    results = train(tmp_path, *TEXT_FLAGS, "--train_file", reviews, *flags, "--no_calibration")
     assert (results["run"]["best_epoch"], results["scale_vectors"]) == (epoch, None)
     assert_same_tensors(patched_weights_of(tmp_path), weights_of(tmp_path / f"checkpoint-{14 * epoch}"))
 
@@ -95,7 +95,7 @@ def test_accumulation_equals_a_larger_batch(tmp_path):
     ],
 )
 def test_flags_reach_the_model(tmp_path, reviews, flags, expected):
-    results = train(tmp_path, *TEXT_FLAGS, "--train_file", reviews, *flags)
+    results = train(tmp_path, *TEXT_FLAGS, "--train_file", reviews, "--num_train_epochs", 6, *flags)
     assert read_record(load_with_sites(str(tmp_path))[1].config).settings == expected
     assert results["test_accuracy"] > 0.8
     assert any(tmp_path.rglob("events.out.*")) == ("tensorboard" in flags)
@@ -210,9 +210,12 @@ def test_predict_on_image_files_by_monte_carlo(tmp_path, image_run, capsys):
     assert "b.png is unreadable" in error_of(capsys, "predict", image_run, tmp_path / "b.png")
 
 
+@pytest.mark.usefixtures("any_gain_is_kept")
 def test_scale_refits_a_run_in_place(tmp_path, image_run):
     folder = shutil.copytree(image_run, tmp_path / "run")
-    assert cli("scale", folder, "--sites", "head,embeddings", "--epochs", 1, "--method", "paper") == 0
+    assert (
+        cli("scale", folder, "--sites", "head,embeddings", "--epochs", 1, "--method", "paper", "--no_calibration") == 0
+    )
     before, after = patched_weights_of(image_run), patched_weights_of(folder)
     changed = {name for name in before if not torch.equal(before[name], after[name])}
     assert changed == {"classifier.dropaut.scale", "vit.embeddings.dropout.dropaut.scale"}

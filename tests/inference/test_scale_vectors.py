@@ -5,11 +5,12 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
 from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoModelForTokenClassification
 
 import hf_dropaut as hd
 from helpers import assert_same_tensors
-from hf_dropaut.inference import objectives
+from hf_dropaut.inference import calibrate, objectives
 from hf_dropaut.inference.projection import project
 from hf_dropaut.layers import named_layers
 from zoo import as_if_trained, auto_class_of, batch_of, build, logits, loss_of
@@ -65,6 +66,42 @@ def test_uniform_is_kept_when_fitting_would_harm_validation():
     assert torch.equal(report.vectors["0"], torch.ones(8))
 
 
+@pytest.mark.parametrize("method", ["projected", "paper"])
+@pytest.mark.parametrize("temperature", [0.5, 1, 2])
+def test_no_vector_is_kept_for_a_model_that_is_right_up_to_a_temperature(method, temperature):
+    for seed in range(4):
+        torch.manual_seed(seed)
+        model = nn.Sequential(nn.Dropout(), nn.Linear(16, 3, bias=False))
+        truth, x = torch.randn(3, 16) * torch.linspace(0, 1, 16), torch.randn(768, 16)
+        model[1].weight.data = truth / temperature
+        batches = list(zip(x.split(64), torch.multinomial((x @ truth.T).softmax(1), 1)[:, 0].split(64), strict=True))
+        assert hd.fit_scale_vectors(model, batches[:6], batches[6:], method=method, epochs=8).epoch == 0
+
+
+def test_a_true_gain_needs_enough_rows_to_show():
+    assert hd.fit_scale_vectors(classifier(), task(512, 0), task(32, 1), epochs=5).epoch == 0
+    assert hd.fit_scale_vectors(classifier(), task(512, 0), task(512, 1), epochs=5).epoch > 0
+
+
+def test_a_shuffled_validation_loader_gives_the_same_verdict():
+    def report(validation):
+        model = nn.Sequential(*classifier(), nn.LogSoftmax(1))  # so that the whole model runs on every pass
+        return hd.fit_scale_vectors(model, task(256, 0), validation, epochs=3)
+
+    rows = TensorDataset(*(torch.cat(parts) for parts in zip(*task(512, 1), strict=True)))
+    ordered, shuffled = report(task(512, 1)), report(DataLoader(rows, 32, shuffle=True))
+    assert shuffled.epoch == ordered.epoch > 0
+    assert shuffled.after.calibrated_loss == pytest.approx(ordered.after.calibrated_loss)
+
+
+def test_the_calibrated_loss_is_what_calibrate_then_reaches():
+    model = classifier()
+    model[1].weight.data *= 5
+    report = hd.fit_scale_vectors(model, task(512, 0), task(512, 1), before_calibration=True)
+    assert report.after.calibrated_loss < report.before.calibrated_loss < report.before.loss
+    assert calibrate(model, task(512, 1)).log_loss_after == pytest.approx(report.after.calibrated_loss, abs=1e-4)
+
+
 def test_past_the_limit_the_cache_holds_a_sample(monkeypatch):
     monkeypatch.setattr(objectives, "MAX_CACHE_BYTES", 300 * 8 * 4)
     model = classifier().eval()
@@ -77,6 +114,7 @@ def test_past_the_limit_the_cache_holds_a_sample(monkeypatch):
 @pytest.mark.parametrize("name", ["bert", "vit", "electra"])
 @pytest.mark.parametrize("is_patched", [False, True])
 @pytest.mark.parametrize("sites", [None, "*"])
+@pytest.mark.usefixtures("any_gain_is_kept")
 def test_weights_modes_and_flags_survive_and_vectors_are_saved(tmp_path, name, is_patched, sites):
     model, batch = build(name).train(), batch_of(name)
     if is_patched:
@@ -106,6 +144,7 @@ def test_an_ordinary_model_keeps_its_own_rates():
     ("name", "auto"),
     [("gpt2", AutoModelForCausalLM), ("t5", AutoModelForSeq2SeqLM), ("bert", AutoModelForTokenClassification)],
 )
+@pytest.mark.usefixtures("any_gain_is_kept")
 def test_token_level_losses_and_tied_heads(name, auto):
     model, batch = build(name, auto), batch_of(name)
     batch["labels"] = batch["input_ids"].remainder(3).masked_fill(batch["attention_mask"] == 0, -100)

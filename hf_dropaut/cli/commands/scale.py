@@ -14,6 +14,7 @@ from accelerate import PartialState
 from hf_dropaut.errors import DropAutError
 from hf_dropaut.patching.configs import PatchedConfig
 
+from .. import migrations
 from ..data.processors import token_limit
 from ..data.settings import DataSettings, flag
 from ..data.splits import Splits
@@ -21,13 +22,14 @@ from ..reporting.card import check_licence
 from ..reporting.disk import locked, needing_room
 from ..reporting.folders import HISTORY_FILE, check_replaceable, check_run_folder, read_results
 from ..reporting.learned import load_with_sites
+from ..reporting.summary import summary
 from ..tasks import classification
 from ..training.arguments import RECIPE_FILE, Parser, overridden, read_recipe
-from ..training.finish import final_scores, fit_once, write_run
-from ..training.run import describe_data
+from ..training.facts import describe_data
+from ..training.finish import calibrate_on_validation, fit_once, write_run
+from ..training.scores import final_scores
 from ..training.settings import TrainSettings, split_commas
 from ..training.setup import prepare_data
-from .common import print_results
 
 
 @dataclass
@@ -38,6 +40,7 @@ class ScaleSettings(DataSettings):
     max_scale: float = flag(2.0, "The largest entry of a vector.")
     method: str = flag("projected", "projected or paper.")
     epochs: int = flag(20, "Passes of Adam over the training data.")
+    no_calibration: bool = flag(False, "Do not fit a temperature afterwards. Default: as in the run.")
     output_dir: str | None = flag(None, "Where the result goes. Default: the run's own folder.")
     overwrite_output_dir: bool = flag(False, "Replace a model in --output_dir.")
     patched: bool = flag(False, "Save the model with its dropout layers. A model that was saved so stays so.")
@@ -49,14 +52,18 @@ def main(argv: Sequence[str]) -> None:
     parser = Parser(ScaleSettings, "hf-dropaut scale")
     parser.add_argument("model", help="a folder or a Hub id")
     flags = parser.given(argv)
-    print_results(classification.TASK, rescale(flags.pop("model"), flags))
+    name = flags.pop("model")
+    results = rescale(name, flags)
+    print(*summary(classification.TASK, results, Path(flags.get("output_dir") or name)), sep="\n")
 
 
 def rescale(name: str, flags: dict[str, Any]) -> dict[str, Any]:
     """Fit, score and save. `flags` holds the fields of `ScaleSettings` that the user gave."""
     source = Path(name)
     recipe = read_recipe(str(source / RECIPE_FILE)) if (source / RECIPE_FILE).is_file() else {}
-    shared = {field.name for field in fields(DataSettings)} | {"seed"}
+    if recipe and not flags.keys() & {"dataset_name", "train_file"}:
+        recipe = migrations.recipe_of_run(recipe)
+    shared = {field.name for field in fields(DataSettings)} | {"seed", "no_calibration"}
     run = TrainSettings(**overridden(recipe, {key: value for key, value in flags.items() if key in shared}))
     options = ScaleSettings(**flags)
     run.only(DataSettings).check()
@@ -91,10 +98,12 @@ def _rescale_into(
 
     size = run.eval_batch_size
     how = {"sites": split_commas(options.sites), "max_scale": options.max_scale, "method": options.method}
-    fitted = fit_once(model, data, size, run.seed, epochs=options.epochs, **how)
-    origin = str(run.dataset_name or run.train_file)
-    earlier, described = read_results(source), describe_data(origin, run.hub_dataset_id, splits, run.seed)
-    results = final_scores(model, data, size, run.mc_samples, run.seed) | {"scale_vectors": fitted}
+    fitted = fit_once(model, data, size, run.seed, epochs=options.epochs, before_calibration=run.calibrates, **how)
+    calibration = calibrate_on_validation(model, data, size, run.seed) if run.calibrates else None
+    earlier = read_results(source)
+    described = describe_data(run, splits)
+    results = final_scores(model, data, splits.test_in_train(), size, run.mc_samples, run.seed)
+    results |= {"scale_vectors": fitted, "calibration": _on_top_of(earlier.get("calibration"), calibration)}
     results["run"] = earlier["run"] if "command" in earlier.get("run", {}) else described
     as_trained = TrainSettings(**recipe)
     if results["run"] is not described and (reading, run.seed) != (as_trained.only(DataSettings), as_trained.seed):
@@ -113,6 +122,14 @@ def _rescale_into(
     with needing_room(target):
         write_run(target, model, data, results, texts, history, size, patched=patched)
     return results
+
+
+def _on_top_of(earlier: dict[str, Any] | None, calibration: dict[str, Any] | None) -> dict[str, Any] | None:
+    """The account of both temperatures, since the first is still in the weights."""
+    if not earlier or earlier["temperature"] == 1:
+        return calibration
+    factor = calibration["temperature"] if calibration else 1.0
+    return earlier | {"temperature": earlier["temperature"] * factor, "log_loss_before": None, "log_loss_after": None}
 
 
 def _in_model_order(splits: Splits, config: Any) -> Splits:

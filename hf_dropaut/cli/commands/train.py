@@ -1,15 +1,27 @@
 """`hf-dropaut train`."""
 
 from collections.abc import Sequence
+from pathlib import Path
 
+from ..reporting.summary import summary
 from ..tasks import task_named
-from ..training.arguments import parse_settings
+from ..training.arguments import Parser, settings_from
 from ..training.run import train
-from .common import print_results
+from ..training.settings import TrainSettings
 
 
 def main(argv: Sequence[str]) -> None:
-    settings = parse_settings(argv)
-    if results := train(settings):
-        print_results(task_named(results["run"]["task"]), results)
-        print(f"Saved to {settings.output_dir}")
+    flags = Parser(TrainSettings, "hf-dropaut train").given(argv)
+    settings = settings_from(flags)
+    results = train(settings, typed=flags)
+    if results is None:
+        return
+    if results["run"]["still_improving"]:
+        print(f"Validation was still improving at the last epoch. For a better model, try {_twice_as_long(settings)}.")
+    print(*summary(task_named(results["run"]["task"]), results, Path(str(settings.output_dir))), sep="\n")
+
+
+def _twice_as_long(settings: TrainSettings) -> str:
+    if settings.max_steps:
+        return f"--max_steps {2 * settings.max_steps}"
+    return f"--num_train_epochs {2 * settings.num_train_epochs:g}"

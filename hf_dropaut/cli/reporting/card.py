@@ -16,6 +16,7 @@ from hf_dropaut.patching.configs import PatchedConfig, read_record
 from hf_dropaut.patching.networks.base import PaperModel
 
 from ..tasks import Task
+from .rates import without_repeats
 
 TEMPLATE = Path(__file__).parent / "card_template.md"
 PLACEHOLDER = "path/to/model"
@@ -84,7 +85,6 @@ def build_card(
     is_image = model.main_input_name == "pixel_values"
     pipeline = task.head(config, is_image).pipeline
     name = repo.rpartition("/")[2] if repo else default_name(model, results)
-    listed = list(task.metrics.items())[:2] if run else []
     data = ModelCardData(
         model_name=name,
         license=results.get("license"),
@@ -93,21 +93,14 @@ def build_card(
         base_model=run.get("base_model"),
         datasets=[run["dataset_id"]] if run.get("dataset_id") else None,
         tags=["hf_dropaut", "dropout"],
-        eval_results=[
-            EvalResult(
-                task_type=pipeline,
-                dataset_type=scored["dataset_id"] or "custom",
-                dataset_name=scored["dataset"],
-                dataset_split=scored.get("test_split"),
-                dataset_args={"rows": scored["rows"]["test"]} if "rows" in scored else None,
-                metric_type=key,
-                metric_name=metric.title,
-                metric_value=round(results[f"test_{key}"], 4),
-            )
-            for key, metric in listed
-        ]
-        or None,
+        eval_results=_eval_results(task, pipeline, results, scored) if run else None,
     )
+    rates = results.get("drop_rates") or (drop_rates(model) if named_layers(model) else {})
+    inference = results.get("inference", {})
+    is_scaled = inference.get("uniform") != inference.get("non_uniform")
+    methods = {title: inference[key] for key, title in _METHODS.items() if key in inference}
+    if not is_scaled:
+        methods.pop(_METHODS["non_uniform"], None)
     return ModelCard.from_template(
         data,
         template_str=TEMPLATE.read_text(encoding="utf-8"),
@@ -124,12 +117,38 @@ def build_card(
         results=results,
         run=run,
         scored=scored,
-        methods={
-            title: results["inference"][key] for key, title in _METHODS.items() if key in results.get("inference", {})
-        },
-        rates=results.get("drop_rates") or (drop_rates(model) if named_layers(model) else {}),
+        methods=methods,
+        is_scaled=is_scaled,
+        rates=without_repeats({site: f"{rate:.3f}" for site, rate in rates.items()}),
         plots=plots,
     )
+
+
+def _eval_results(
+    task: Task, pipeline: str, results: Mapping[str, Any], scored: Mapping[str, Any]
+) -> list[EvalResult] | None:
+    """The first two metrics, on the test rows that the model was not trained on."""
+    scores = {name: results[f"test_{name}"] for name in list(task.metrics)[:2]}
+    rows = scored.get("rows", {}).get("test")
+    if unseen := results.get("test_unseen"):
+        if not unseen["examples"]:
+            return None
+        scores = {name: unseen[name] for name in scores}
+        rows = f"{rows}, less {scored['examples']['test'] - unseen['examples']:,} that are also training rows"
+    dataset = scored.get("test_dataset", scored["dataset"])
+    return [
+        EvalResult(
+            task_type=pipeline,
+            dataset_type=dataset if dataset == scored["dataset_id"] else "custom",
+            dataset_name=dataset,
+            dataset_split=scored.get("test_split"),
+            dataset_args={"rows": rows} if rows else None,
+            metric_type=name,
+            metric_name=task.metrics[name].title,
+            metric_value=round(value, 4),
+        )
+        for name, value in scores.items()
+    ]
 
 
 def _usage(task: str, source: str, needs_package: bool, arguments: str) -> str:

@@ -1,6 +1,6 @@
 """The plots of a run, after the figures in the two papers."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -8,13 +8,20 @@ from typing import Any
 import matplotlib
 import numpy as np
 from matplotlib.figure import Figure
+from scipy import stats
 from torch import Tensor
 
-LOSS, RATES, UNIT_RATES, ACTIVATIONS, SCALES = (
-    f"plots/{name}.png" for name in ("loss", "rates", "unit_rates", "activations", "scale_vectors")
-)
+from .rates import without_repeats
+
+LOSS = "plots/loss.png"
+RELIABILITY = "plots/reliability.png"
+RATES = "plots/rates.png"
+UNIT_RATES = "plots/unit_rates.png"
+ACTIVATIONS = "plots/activations.png"
+SCALES = "plots/scale_vectors.png"
 PLOTS = {
     LOSS: "Training and validation loss",
+    RELIABILITY: "How often a prediction is right, by its confidence, on test examples",
     RATES: "Mean drop rate of each site during training",
     UNIT_RATES: "Mean drop rate of each unit, on validation examples",
     ACTIVATIONS: "Mean activation of each unit, on validation examples",
@@ -26,7 +33,9 @@ _STYLE: Any = {
     "axes.spines.right": False,
     "legend.frameon": False,
 }
+RELIABILITY_BINS = 10
 _LOSS_POINTS = 100
+_VISIBLE = 0.005  # rates that differ by less make a flat plot
 
 
 def draw_plots(
@@ -35,12 +44,16 @@ def draw_plots(
     unit_rates: Mapping[str, Tensor],
     activations: Mapping[str, Tensor],
     vectors: Mapping[str, Tensor],
+    reliability: Sequence[Mapping[str, float]] = (),
 ) -> None:
-    """Draw each plot that there are data for. The three mappings hold one value per unit, by site."""
+    """Draw each plot that has something to show. The three mappings hold one value per unit, by site."""
+    rates_move = any(np.ptp(curve) > _VISIBLE for curve in _rate_curves(history).values())
+    units_differ = any(np.ptp(rates.numpy()) > _VISIBLE for rates in unit_rates.values())
     for name, draw, values in (
         (LOSS, _draw_loss, history if history.get("losses") else None),
-        (RATES, _draw_rates, history if history.get("rates") else None),
-        (UNIT_RATES, _draw_unit_rates, unit_rates),
+        (RELIABILITY, _draw_reliability, reliability),
+        (RATES, _draw_rates, history if rates_move else None),
+        (UNIT_RATES, _draw_unit_rates, unit_rates if units_differ else None),
         (ACTIVATIONS, _draw_activations, activations),
         (SCALES, _draw_scales, vectors),
     ):
@@ -74,15 +87,36 @@ def _draw_loss(axes: Any, history: Mapping[str, Any]) -> None:
     axes.figure.legend(loc="outside lower center", ncols=3, fontsize="small")
 
 
+def _draw_reliability(axes: Any, bins: Sequence[Mapping[str, float]]) -> None:
+    confidence, accuracy, count = np.array([(row["confidence"], row["accuracy"], row["examples"]) for row in bins]).T
+    hits = np.round(accuracy * count)
+    low, high = stats.beta.ppf([[0.025], [0.975]], hits + 0.5, count - hits + 0.5)  # Jeffreys' interval
+    errors = np.maximum([accuracy - low, high - accuracy], 0)
+    lefts = np.minimum(np.floor(confidence * RELIABILITY_BINS), RELIABILITY_BINS - 1) / RELIABILITY_BINS
+    bar_style = {"align": "edge", "color": "0.88", "edgecolor": "white", "label": "share of the examples"}
+    axes.bar(lefts, count / count.sum(), 1 / RELIABILITY_BINS, **bar_style)
+    axes.plot([0, 1], [0, 1], color="grey", linestyle=":", label="perfect calibration")
+    axes.errorbar(confidence, accuracy, errors, fmt="o", capsize=3, clip_on=False, label="accuracy, with 95% interval")
+    axes.set(xlabel="probability of the predicted class", ylabel="share", xlim=(lefts.min(), 1), ylim=(0, 1))
+    axes.figure.legend(loc="outside lower center", ncols=3, fontsize="small")
+
+
+def _rate_curves(history: Mapping[str, Any]) -> dict[str, tuple[float, ...]]:
+    records = history.get("rates")
+    if not records:
+        return {}
+    return without_repeats(
+        {site: tuple(round(row["sites"][site], 4) for row in records) for site in records[0]["sites"]}
+    )
+
+
 def _draw_rates(axes: Any, history: Mapping[str, Any]) -> None:
-    records = history["rates"]
-    sites, steps = list(records[0]["sites"]), [record["step"] for record in records]
-    labelled = set(np.linspace(0, len(sites) - 1, min(len(sites), 12)).round())
-    for index, (site, colour) in enumerate(zip(sites, _colours(len(sites)), strict=True)):
-        rates = [record["sites"][site] for record in records]
-        axes.plot(
-            steps, rates, ".-", markersize=3, linewidth=1, color=colour, label=site if index in labelled else None
-        )
+    curves = _rate_curves(history)
+    steps = [record["step"] for record in history["rates"]]
+    labelled = set(np.linspace(0, len(curves) - 1, min(len(curves), 12)).round())
+    for index, ((sites, rates), colour) in enumerate(zip(curves.items(), _colours(len(curves)), strict=True)):
+        label = sites if index in labelled else None
+        axes.plot(steps, rates, ".-", markersize=3, linewidth=1, color=colour, label=label)
     axes.axvline(history["best"]["step"], color="grey", linestyle=":", label="chosen epoch")
     axes.set(xlabel="step", ylabel="drop rate", ylim=(0, None))
     axes.figure.legend(loc="outside right center", fontsize="small")
@@ -92,9 +126,7 @@ def _draw_unit_rates(axes: Any, rates: Mapping[str, Tensor]) -> None:
     table = np.full((len(rates), max(map(len, rates.values()))), np.nan)
     for row, values in zip(table, rates.values(), strict=True):
         row[: len(values)] = values.numpy()
-    low, high = np.nanmin(table), np.nanmax(table)
-    margin = 0.01 if high - low < 1e-4 else 0.0  # equal rates must look equal, not like rounding noise
-    image = axes.imshow(table, aspect="auto", interpolation="nearest", vmin=max(0, low - margin), vmax=high + margin)
+    image = axes.imshow(table, aspect="auto", interpolation="nearest")
     axes.set_yticks(range(len(rates)), list(rates), fontsize=min(9, 200 / len(rates)))
     axes.set(xlabel="unit")
     axes.figure.colorbar(image, label="drop rate")
@@ -120,4 +152,4 @@ def _draw_scales(axes: Any, vectors: Mapping[str, Tensor]) -> None:
 
 def _colours(count: int) -> list[Any]:
     """From the first site to the last."""
-    return list(matplotlib.colormaps["viridis"](np.linspace(0.25 if count == 1 else 0, 0.9, count)))
+    return list(matplotlib.colormaps["viridis"](np.linspace(0.25 if count == 1 else 0, 0.8, count)))

@@ -16,6 +16,7 @@ from hf_dropaut.cli import OneLineParser
 from hf_dropaut.errors import DropAutError
 
 from .. import migrations
+from .ignored import ignored_settings
 from .settings import TrainSettings
 
 RECIPES = Path(__file__).parent.parent / "recipes"
@@ -131,4 +132,6 @@ def public_command(settings: TrainSettings) -> str:
     changed = {name: value for name, value in values.items() if value != getattr(defaults, name)}
     changed |= {name: f"path/to/{Path(values[name]).name}" for name in PATHS if is_local(values[name])}
     changed |= {name: values[name] for name in recipe.keys() - overridden(recipe, changed).keys()}
+    ignored = ignored_settings(settings)
+    changed = {name: value for name, value in changed.items() if name not in ignored}
     return shlex.join(["hf-dropaut", "train", *as_flags({"recipe": shipped, **changed, "output_dir": "runs/repeat"})])

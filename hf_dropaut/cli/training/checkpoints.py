@@ -23,6 +23,7 @@ from ..reporting.ownership import follow_umask
 FORMAT_VERSION = 3
 PARTIAL = ".partial"
 RESUME_WITH_ROOM = "Free some space, and run the same command with --resume_from_checkpoint latest."
+DATA_CONTENT = "a digest of the data"  # a key of the identity
 _TRAINING_STATE = "training_state"
 _PROGRESS, _BEST = "progress.json", "best.safetensors"
 _NAME, _ATTEMPT = re.compile(r"checkpoint-(\d+)"), re.compile(r"unfinished-(\d+)")
@@ -114,7 +115,7 @@ def _read(checkpoint: Path) -> dict[str, Any]:
         raise DropAutError(f"{checkpoint} is damaged ({error}). Resume from an earlier checkpoint.") from None
     if saved["format_version"] > FORMAT_VERSION:
         raise DropAutError(f"{checkpoint} has the newer format version {saved['format_version']}. Upgrade hf_dropaut.")
-    return migrations.checkpoint_of_format_1(saved) if saved["format_version"] == 1 else saved
+    return migrations.checkpoint(saved)
 
 
 def flags_of(checkpoint: Path) -> dict[str, Any]:
@@ -125,6 +126,11 @@ def read_progress(checkpoint: Path, identity: dict[str, Any]) -> Progress:
     """The checkpoint's progress, if it was made by a run with the same `identity`."""
     saved = _read(checkpoint)
     for name, then in saved["identity"].items():
+        if name == DATA_CONTENT and identity[name] != then:
+            raise DropAutError(
+                f"The training or validation data have changed since {checkpoint} was made. "
+                "Restore them, or start again with --overwrite_output_dir."
+            )
         if name in identity and identity[name] != then:
             raise DropAutError(
                 f"{checkpoint} was made with {name} = {then}, but this run has {identity[name]}. "

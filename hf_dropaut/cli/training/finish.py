@@ -1,33 +1,29 @@
-"""What follows training: scale vectors, the one look at the test set, and the files of a finished run."""
+"""What follows training: scale vectors, a temperature, and the files of a finished run."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict
 from datetime import timedelta
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from accelerate.utils import set_seed
-from torch import distributed
+from torch import distributed, nn
+from tqdm.auto import tqdm
 
 from accelerate import PartialState
-from hf_dropaut.inference import drop_rates, fit_scale_vectors, unit_statistics
-from hf_dropaut.inference.scale import uniform_scaling
+from hf_dropaut.inference import calibrate, fit_scale_vectors, unit_statistics, why_not_calibrate
+from hf_dropaut.inference.calibration.sample import MAX_ROWS
 from hf_dropaut.inference.scale_sites import scale_layers
 from hf_dropaut.layers import named_layers
 from hf_dropaut.patching.models import refresh_guards
 
-from ..data.batching import load_batches, ordered_batches, shuffled_batches, spread_batch
-from ..data.splits import stratified_order
+from ..data.batching import Batch, Examples, load_batches, ordered_batches, shuffled_batches, spread_batch
 from ..reporting.folders import plain_if_foldable, write_model_folder
 from ..reporting.ownership import staged
 from ..reporting.plots import draw_plots
-from .metrics import score
 from .setup import Data
 
-MC_EXAMPLES = 2000  # the comparison of inference methods uses at most this many test examples
-_PROBE_EXAMPLES = 64
+PROBE_EXAMPLES = 64  # that rates and activations are measured on
 
 
 def fit_once(model: Any, data: Data, batch_size: int, seed: int, **options: Any) -> dict[str, Any]:
@@ -41,7 +37,7 @@ def fit_once(model: Any, data: Data, batch_size: int, seed: int, **options: Any)
         rng = np.random.default_rng(seed)
         train = load_batches(data.train, shuffled_batches(data.train, batch_size, 1, rng))
         validation = load_batches(data.validation, ordered_batches(data.validation, batch_size))
-        shared = [fit_scale_vectors(model, train, validation, **options)]
+        shared = [fit_scale_vectors(model, train, validation, progress=True, **options)]
     if waiting_room is not None:
         distributed.broadcast_object_list(shared, group=waiting_room)
     (report,) = shared
@@ -56,33 +52,21 @@ def fit_once(model: Any, data: Data, batch_size: int, seed: int, **options: Any)
     }
 
 
-def final_scores(model: Any, data: Data, batch_size: int, mc_samples: int, seed: int) -> dict[str, Any]:
-    """Score the finished model. Nothing is chosen from these figures."""
-    is_scaled = any(layer.scaled for layer in named_layers(model).values())
-    test_score = partial(score, model, data.test, batch_size, data.task)
+def calibrate_on_validation(model: nn.Module, data: Data, batch_size: int, seed: int) -> dict[str, Any] | None:
+    """Fold a temperature into the model, in every process. None for a task that has no use for one."""
+    if why_not_calibrate(model):
+        return None
+    rows = np.random.default_rng(seed).permutation(len(data.validation.labels))[:MAX_ROWS]
+    return asdict(calibrate(model, my_batches(data.validation, batch_size, rows, "Calibrating")))
 
-    def with_and_without(indices: np.ndarray | None) -> dict[str, dict[str, float]]:
-        scaled = test_score(indices=indices)
-        with uniform_scaling(model):
-            uniform = test_score(indices=indices) if is_scaled else scaled
-        return {"uniform": uniform, "non_uniform": scaled}
 
-    test = with_and_without(None)
-    validation = score(model, data.validation, batch_size, data.task)
-    results: dict[str, Any] = {f"validation_{name}": value for name, value in validation.items()}
-    results |= {f"test_{name}": value for name, value in test["non_uniform"].items()}
-    results["test_uniform"] = test["uniform"]
-    results["drop_rates"] = drop_rates(model, spread_batch(data.validation, min(_PROBE_EXAMPLES, batch_size)))
-    if not data.task.has_classes:
-        return results
-    is_large = mc_samples and len(data.test.labels) > MC_EXAMPLES
-    indices = stratified_order(data.test.labels, np.random.default_rng(seed))[:MC_EXAMPLES] if is_large else None
-    results["inference"] = {"examples": MC_EXAMPLES if is_large else len(data.test.labels), "samples": mc_samples}
-    results["inference"] |= with_and_without(indices) if is_large else test
-    if mc_samples:
-        set_seed(seed + PartialState().process_index)
-        results["inference"]["monte_carlo"] = test_score(indices=indices, samples=mc_samples)
-    return results
+def my_batches(examples: Examples, size: int, indices: np.ndarray | None, stage: str) -> Iterable[Batch]:
+    """This process's share of the batches, with a progress bar if they take more than a moment."""
+    state = PartialState()
+    batches = load_batches(
+        examples, ordered_batches(examples, size, indices)[state.process_index :: state.num_processes]
+    )
+    return tqdm(batches, stage, unit="batch", leave=False, delay=2) if state.is_local_main_process else batches
 
 
 def write_run(
@@ -100,11 +84,12 @@ def write_run(
 
     The model is saved as its export, unless it cannot be folded or is to stay `patched`.
     """
-    rates, activations = unit_statistics(model, spread_batch(data.validation, min(_PROBE_EXAMPLES, batch_size)))
+    print("Writing the model, its card and its plots", flush=True)
+    rates, activations = unit_statistics(model, spread_batch(data.validation, min(PROBE_EXAMPLES, batch_size)))
     vectors = {name: layer.scale.cpu() for name, layer in named_layers(model).items() if layer.scaled}
     plain = None if patched else plain_if_foldable(model.cpu())  # the device need not hold both
     with staged(folder) as stage:
         for name, text in texts.items():
             (stage / name).write_text(text, encoding="utf-8")
-        draw_plots(stage, history, rates, activations, vectors)
+        draw_plots(stage, history, rates, activations, vectors, results.get("reliability", ()))
         write_model_folder(stage, data.task, model, data.processor, results, plain=plain)

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections.abc import Collection
 from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
@@ -9,23 +10,23 @@ from typing import Any
 
 import numpy as np
 import yaml
+from torch import nn
 
 from accelerate import Accelerator
 from hf_dropaut.errors import DropAutError
 
-from ..data.report import describe_reading, rows_of
-from ..data.sources import DIGITS
-from ..data.splits import Splits
+from ..data.report import describe_reading
+from ..data.splits import with_validation_in_train
 from ..reporting.disk import locked, needing_room
 from ..reporting.folders import HISTORY_FILE, RESULTS_FILE, check_replaceable, check_run_folder
 from ..reporting.hub import ensure_repo
 from ..reporting.ownership import check_not_replaced
 from ..reporting.sharing import push
-from .arguments import PATHS, RECIPE_FILE, is_local, public_command, resolved_recipe
+from .arguments import PATHS, RECIPE_FILE, resolved_recipe
 from .checkpoints import (
+    DATA_CONTENT,
     RESUME_WITH_ROOM,
     Checkpoints,
-    Progress,
     attempts_in,
     checkpoints_in,
     find_checkpoint,
@@ -33,10 +34,13 @@ from .checkpoints import (
     promote,
     work_folder,
 )
-from .finish import final_scores, fit_once, write_run
+from .facts import describe_run
+from .finish import calibrate_on_validation, fit_once, write_run
 from .fit import RETRAIN, fit, start_accelerator
+from .ignored import check_none_ignored
+from .scores import final_scores
 from .settings import TrainSettings, split_commas
-from .setup import Data, Setup, set_up
+from .setup import Setup, set_up
 
 # These can change on resuming without changing the trained weights.
 _FREE_ON_RESUME = (
@@ -44,6 +48,7 @@ _FREE_ON_RESUME = (
     "per_device_eval_batch_size",
     "gradient_checkpointing",
     "no_scale_vectors",
+    "no_calibration",
     "scale_method",
     "mc_samples",
     "hub_dataset_id",
@@ -51,20 +56,27 @@ _FREE_ON_RESUME = (
 )
 
 
-def train(settings: TrainSettings) -> dict[str, Any] | None:
-    """Train, score and save. The main process returns the contents of results.json, and the others None."""
+def train(settings: TrainSettings, typed: Collection[str] = ()) -> dict[str, Any] | None:
+    """Train, score and save. The main process returns the contents of results.json, and the others None.
+
+    `typed` names the settings that came from the command line, each of which must have an effect.
+    """
     settings.check()
     if settings.output_dir is None:
         raise DropAutError("Say where the model should go with --output_dir.")
     folder = Path(settings.output_dir)
     accelerator = start_accelerator(folder, settings.mixed_precision, split_commas(settings.report_to) or ())
     with locked(folder) if accelerator.is_main_process else nullcontext():
-        return _train_in(folder, settings, accelerator)
+        return _train_in(folder, settings, typed, accelerator)
 
 
-def _train_in(folder: Path, settings: TrainSettings, accelerator: Accelerator) -> dict[str, Any] | None:
+def _train_in(
+    folder: Path, settings: TrainSettings, typed: Collection[str], accelerator: Accelerator
+) -> dict[str, Any] | None:
     checkpoint = find_checkpoint(settings.resume_from_checkpoint, folder)
     settings = settings.continuing(flags_of(checkpoint)) if checkpoint else settings
+    typed = () if checkpoint else typed  # a run goes on only with the flags that it began with
+    check_none_ignored(settings, typed)
     _check_output_dir(folder, overwrite=settings.overwrite_output_dir, resume=bool(settings.resume_from_checkpoint))
     check_not_replaced(folder, [getattr(settings, name) for name in PATHS], settings.model_name_or_path)
     work = work_folder(folder, checkpoint, is_finished=(folder / RESULTS_FILE).exists())
@@ -75,8 +87,10 @@ def _train_in(folder: Path, settings: TrainSettings, accelerator: Accelerator) -
     with accelerator.main_process_first():  # the others then read its cache
         setup = set_up(settings)
     is_inferred, data, settings = settings.task is None, setup.data, replace(settings, task=setup.data.task.name)
+    settings.check()  # again, now that the task is known
+    check_none_ignored(settings, typed)
     recipe = resolved_recipe(settings)
-    identity = _identity(recipe, data, accelerator.num_processes)
+    identity = _identity(recipe, setup, accelerator.num_processes)
     recipe_text = yaml.safe_dump(recipe, sort_keys=False, allow_unicode=True)
     check_run_folder(folder, data.processor, RECIPE_FILE)
     given = Path(settings.recipe or "")
@@ -95,13 +109,11 @@ def _train_in(folder: Path, settings: TrainSettings, accelerator: Accelerator) -
     del loop  # with the optimiser's state, which makes room for the export
     accelerator.free_memory()
 
-    size, method = settings.eval_batch_size, settings.scale_method
-    has_vectors = data.task.has_classes and not settings.no_scale_vectors
-    scale_vectors = fit_once(model, data, size, settings.seed, method=method) if has_vectors else None
-    results = final_scores(model, data, size, settings.mc_samples, settings.seed)
+    size = settings.eval_batch_size
+    results = _adjust_and_score(model, setup, settings)
     if setup.all_data:  # the retrained model has seen the validation data
         results |= {f"validation_{name}": value for name, value in progress.best_metrics().items()}
-    results |= {"scale_vectors": scale_vectors, "run": _describe(settings, setup.splits, progress, accelerator)}
+    results["run"] = describe_run(settings, setup.splits, progress, accelerator)
     accelerator.log({name: value for name, value in results.items() if isinstance(value, float)}, step=progress.step)
     accelerator.end_training()
     if not accelerator.is_main_process:
@@ -118,6 +130,19 @@ def _train_in(folder: Path, settings: TrainSettings, accelerator: Accelerator) -
         results["url"] = repository.url
         print(f"Pushed to {repository}")
     return results
+
+
+def _adjust_and_score(model: nn.Module, setup: Setup, settings: TrainSettings) -> dict[str, Any]:
+    data = setup.data
+    size = settings.eval_batch_size
+    vectors = None
+    if data.task.has_classes and not settings.no_scale_vectors:
+        options = {"method": settings.scale_method, "before_calibration": settings.calibrates}
+        vectors = fit_once(model, data, size, settings.seed, **options)
+    calibration = calibrate_on_validation(model, data, size, settings.seed) if settings.calibrates else None
+    trained_on = with_validation_in_train(setup.splits) if setup.all_data else setup.splits
+    results = final_scores(model, data, trained_on.test_in_train(), size, settings.mc_samples, settings.seed)
+    return results | {"scale_vectors": vectors, "calibration": calibration}
 
 
 def _check_output_dir(folder: Path, *, overwrite: bool, resume: bool) -> None:
@@ -138,47 +163,19 @@ def _report(setup: Setup, *, is_inferred: bool) -> None:
         print(line, flush=True)
 
 
-def _identity(recipe: dict[str, Any], data: Data, processes: int) -> dict[str, Any]:
-    """What must be the same for a checkpoint to be resumed."""
+def _identity(recipe: dict[str, Any], setup: Setup, processes: int) -> dict[str, Any]:
+    """What must be the same for a checkpoint to be resumed.
+
+    The checksum is of the rows as the model gets them, by their labels and lengths. Earlier releases kept only that.
+    """
+    data = setup.data
     digest = hashlib.sha256(json.dumps(data.classes).encode())
     for part in (data.train, data.validation):
         labels = np.concatenate([[], *part.labels]) if part.labels.dtype == object else part.labels
         digest.update(labels.tobytes() + (b"" if part.lengths is None else part.lengths.tobytes()))
     flags = {f"--{name}": value for name, value in recipe.items() if name not in _FREE_ON_RESUME}
-    return flags | {"the number of processes": processes, "a data checksum": digest.hexdigest()[:12]}
-
-
-def _describe(settings: TrainSettings, splits: Splits, progress: Progress, accelerator: Accelerator) -> dict[str, Any]:
-    """The facts for the card. No local path goes in, since results.json is uploaded with the model."""
-    assert progress.best is not None
-    return {
-        **describe_data(
-            str(settings.dataset_name or settings.train_file), settings.hub_dataset_id, splits, settings.seed
-        ),
-        "task": settings.task,
-        "lora": settings.lora,
-        "command": public_command(settings),
-        "base_model": None if is_local(settings.model_name_or_path) else settings.model_name_or_path,
-        "pretrained": settings.model_name_or_path is not None,
-        "best_epoch": progress.best["epoch"],
-        "epochs": progress.validation[-1]["epoch"],
-        "retrained": settings.retrain_on_all,
-        "steps": progress.step,
-        "train_seconds": round(progress.seconds, 1),
-        "processes": accelerator.num_processes,
-        "device": accelerator.device.type,
-    }
-
-
-def describe_data(source: str, hub_id: str | None, splits: Splits, seed: int) -> dict[str, Any]:
-    hub_id = hub_id or (None if is_local(source) or source == DIGITS else source)
-    return {
-        "dataset": hub_id or Path(source).resolve().name,
-        "dataset_id": hub_id,
-        "pairs": len(splits.train.columns.inputs) == 2,
-        "examples": {name: len(getattr(splits, name)) for name in ("train", "validation", "test")},
-        "rows": {name: rows_of(splits, name) for name in splits.parts()},
-        "test_split": splits.test.table.split if splits.test.table is not splits.train.table else "train",
-        "columns": list(splits.train.columns.inputs),
-        "seed": seed,
+    return flags | {
+        "the number of processes": processes,
+        DATA_CONTENT: setup.splits.digest(),
+        "a data checksum": digest.hexdigest()[:12],
     }

@@ -120,6 +120,7 @@ class TrainSettings(LoopSettings, OptimizerSettings, DropoutSettings, ModelSetti
     retrain_on_all: bool = flag(False, "Then train afresh, for the chosen number of epochs, on train and validation.")
     no_scale_vectors: bool = flag(False, "Do not fit a scale vector after training.")
     scale_method: str = flag("projected", "How the scale vector is fitted: projected or paper.")
+    no_calibration: bool = flag(False, "Do not fold a temperature into a classifier or a tagger after training.")
     mc_samples: int = flag(8, "Samples for the Monte Carlo row of results.json; 0 to leave it out.")
 
     output_dir: str | None = flag(None, "Where the model, its card and the results go. Default: runs/RECIPE.")
@@ -148,13 +149,22 @@ class TrainSettings(LoopSettings, OptimizerSettings, DropoutSettings, ModelSetti
         """What the user asked the repository to be, if anything."""
         return self.hub_private_repo if self.hub_private_repo or self.public else None
 
+    @property
+    def calibrates(self) -> bool:
+        """A retrained model has seen the validation data, on which it would look surer than it is."""
+        return not (self.no_calibration or self.retrain_on_all)
+
     def only(self, group: type[Group]) -> Group:
         """One group of these settings, for a function that needs no others."""
         return group(**{item.name: getattr(self, item.name) for item in fields(group)})  # type: ignore[arg-type]
 
     def continuing(self, earlier: Mapping[str, Any]) -> "TrainSettings":
         """These settings for going on with an earlier run, whose defaults may have been others."""
-        unset = {"variant": self.variant is DEFAULT_VARIANT, "kinds": self.kinds is None}
+        unset = {
+            "variant": self.variant is DEFAULT_VARIANT,
+            "kinds": self.kinds is None,
+            "split_copies": not self.split_copies,
+        }
         return replace(self, **{name: earlier[name] for name in unset if unset[name] and name in earlier})
 
     def check(self) -> None:

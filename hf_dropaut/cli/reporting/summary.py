@@ -1,0 +1,66 @@
+"""What `train` and `scale` print last: the scores, anything to know about them, and what to type next."""
+
+import shlex
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from transformers.utils import IMAGE_PROCESSOR_NAME
+
+from hf_dropaut.layers.kinds import ELEMENT, KINDS
+
+from ..tasks import Task
+
+
+def summary(task: Task, results: Mapping[str, Any], folder: Path) -> Iterator[str]:
+    yield from _steps_taken(task, results)
+    yield from _scores(task, results)
+    yield f"Saved to {folder}. Next:"
+    is_image = (folder / IMAGE_PROCESSOR_NAME).is_file()
+    yield from (f"  {command}" for command in _next_commands(results, folder, is_image=is_image))
+
+
+def _steps_taken(task: Task, results: Mapping[str, Any]) -> Iterator[str]:
+    kinds = defaultdict(list)
+    for site, rate in results["drop_rates"].items():
+        suffix = site.rpartition(".")[2]
+        kinds[suffix if suffix in KINDS else ELEMENT].append(rate)
+    yield "Drop rates: " + ", ".join(f"{kind} {fmean(rates):.3f}" for kind, rates in kinds.items())
+    vectors = results["scale_vectors"]
+    if vectors and vectors["epoch"]:
+        uniform = format(results["test_uniform"][task.headline], task.metrics[task.headline].style)
+        yield f"Scale vectors: kept. Without them: {uniform} on test"
+    elif vectors:
+        yield "Scale vectors: not kept, since they brought no clear gain on validation"
+    if calibration := results.get("calibration"):
+        reason = calibration["reason"]
+        yield f"Temperature: {calibration['temperature']:.3g}" + (f", since {reason}" if reason else "")
+
+
+def _scores(task: Task, results: Mapping[str, Any]) -> Iterator[str]:
+    name = task.headline
+    metric = task.metrics[name]
+    validation = format(results[f"validation_{name}"], metric.style)
+    test = format(results[f"test_{name}"], metric.style)
+    yield f"{metric.title}: {validation} on validation, {test} on test"
+    unseen = results.get("test_unseen")
+    if unseen and unseen["examples"]:
+        score = format(unseen[name], metric.style)
+        yield f"{metric.title} on the {unseen['examples']:,} test rows that are not also training rows: {score}"
+    elif unseen:
+        yield "Every test row is also a training row, so the test score says nothing about new data."
+
+
+def _next_commands(results: Mapping[str, Any], folder: Path, *, is_image: bool) -> Iterator[str]:
+    run = results["run"]
+    if is_image:
+        example = ["picture.png"]
+    elif run["pairs"]:
+        example = ["The first text.", "--text_pair", "The second."]
+    else:
+        example = ["Some text."]
+    yield shlex.join(["hf-dropaut", "predict", str(folder), *example])
+    if "url" not in results:
+        yield shlex.join(["hf-dropaut", "push", str(folder), "your-name/your-model"])

@@ -1,0 +1,113 @@
+"""The one look at the test set. Nothing is chosen from these figures."""
+
+from collections import Counter
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from accelerate.utils import gather_object, set_seed
+from torch import nn
+
+from accelerate import PartialState
+from hf_dropaut.batches import eval_mode
+from hf_dropaut.inference import drop_rates
+from hf_dropaut.inference.scale import uniform_scaling
+from hf_dropaut.layers import named_layers
+
+from ..data.batching import Examples, spread_batch
+from ..data.splits import stratified_order
+from ..reporting.plots import RELIABILITY_BINS
+from .finish import PROBE_EXAMPLES, my_batches
+from .setup import Data
+
+MC_EXAMPLES = 2000  # the comparison of inference methods uses at most this many test examples
+CONFUSIONS = 5
+
+
+def final_scores(
+    model: nn.Module, data: Data, in_train: np.ndarray, batch_size: int, mc_samples: int, seed: int
+) -> dict[str, Any]:
+    """Score the finished model. `in_train` says of each test row whether the model was trained on a copy of it."""
+    task = data.task
+    measure = partial(_measure, model, data, batch_size)
+    validation = task.summarise(measure(data.validation, None, "Scoring validation"))
+    groups = [indices for indices in (np.flatnonzero(~in_train), np.flatnonzero(in_train)) if len(indices)]
+    by_group = [measure(data.test, indices, "Scoring test") for indices in groups]
+    rows = np.concatenate(by_group)
+    test = task.summarise(rows)
+
+    results: dict[str, Any] = {f"validation_{name}": value for name, value in validation.items()}
+    results |= {f"test_{name}": value for name, value in test.items()}
+    if in_train.any():
+        unseen = {} if in_train.all() else task.summarise(by_group[0])
+        results["test_unseen"] = {"examples": int((~in_train).sum()), **unseen}
+    is_scaled = any(layer.scaled for layer in named_layers(model).values())
+
+    def uniform_scores(indices: np.ndarray | None) -> dict[str, float]:
+        with uniform_scaling(model):
+            return task.summarise(measure(data.test, indices, "Scoring without scale vectors"))
+
+    results["test_uniform"] = uniform_scores(None) if is_scaled else test
+    results["drop_rates"] = drop_rates(model, spread_batch(data.validation, min(PROBE_EXAMPLES, batch_size)))
+    if not task.has_classes:
+        return results
+
+    predicted, true, confidences = rows[:, :3].T  # as `Classification.measure` has them
+    results["reliability"] = reliability(confidences, predicted == true)
+    results["confusions"] = confusions(true.astype(int), predicted.astype(int), data.classes)
+    inference = {"examples": len(in_train), "samples": mc_samples}
+    inference |= {"uniform": results["test_uniform"], "non_uniform": test}
+    if mc_samples:
+        indices = None
+        if len(in_train) > MC_EXAMPLES:
+            indices = stratified_order(data.test.labels, np.random.default_rng(seed))[:MC_EXAMPLES]
+            scaled = task.summarise(measure(data.test, indices, "Scoring a sample"))
+            uniform = uniform_scores(indices) if is_scaled else scaled
+            inference |= {"examples": MC_EXAMPLES, "uniform": uniform, "non_uniform": scaled}
+        set_seed(seed + PartialState().process_index)
+        inference["monte_carlo"] = task.summarise(measure(data.test, indices, "Monte Carlo", mc_samples))
+    return results | {"inference": inference}
+
+
+def _measure(
+    model: nn.Module,
+    data: Data,
+    batch_size: int,
+    examples: Examples,
+    indices: np.ndarray | None,
+    stage: str,
+    samples: int = 0,
+) -> np.ndarray:
+    """The task's rows of figures, from all processes."""
+    rows = []
+    with torch.no_grad(), eval_mode(model):
+        for batch in my_batches(examples, batch_size, indices, stage):
+            rows += data.task.measure(model, batch, samples).tolist()
+    return np.array(gather_object(rows))
+
+
+def reliability(confidences: np.ndarray, is_correct: np.ndarray) -> list[dict[str, float]]:
+    """For each range of confidence that occurs: how many predictions lie in it, and how often they are right."""
+    confidences = np.nan_to_num(confidences)
+    bins = np.minimum((confidences * RELIABILITY_BINS).astype(int), RELIABILITY_BINS - 1)
+    return [
+        {
+            "confidence": float(confidences[bins == index].mean()),
+            "accuracy": float(is_correct[bins == index].mean()),
+            "examples": int((bins == index).sum()),
+        }
+        for index in np.unique(bins)
+    ]
+
+
+def confusions(true: np.ndarray, predicted: np.ndarray, classes: Sequence[str]) -> list[dict[str, Any]]:
+    """The commonest mistakes, each with its share of the true class's examples."""
+    is_wrong = true != predicted
+    mistakes = Counter(sorted(zip(true[is_wrong].tolist(), predicted[is_wrong].tolist(), strict=True)))
+    sizes = np.bincount(true)
+    return [
+        {"true": classes[right], "predicted": classes[wrong], "examples": count, "share": count / int(sizes[right])}
+        for (right, wrong), count in mistakes.most_common(CONFUSIONS)
+    ]
