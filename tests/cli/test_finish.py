@@ -11,6 +11,7 @@ from huggingface_hub import ModelCard
 
 from helpers import (
     IMAGE_FLAGS,
+    ROOT,
     TEXT_FLAGS,
     assert_same_tensors,
     cli,
@@ -57,6 +58,16 @@ def test_scale_reports_the_temperature_that_the_weights_hold(tmp_path, image_run
     temperature = results["calibration"]["temperature"]
     assert temperature != 1
     torch.testing.assert_close(patched_weights_of(folder)["classifier.weight"], trained / temperature)
+
+
+def test_the_model_without_its_vector_is_scored_at_its_own_temperature(tmp_path):
+    flags = ("--recipe", ROOT / "tests/fixtures/format_3/run/recipe.yaml")
+    scaled, uniform = train(tmp_path / "a", *flags), train(tmp_path / "b", *flags, "--no_scale_vectors")
+    assert scaled["scale_vectors"]["epoch"] > 0
+    assert scaled["test_uniform"]["log_loss"] == pytest.approx(uniform["test_log_loss"], abs=2e-3)
+    heads = [patched_weights_of(tmp_path / name)["classifier.weight"] for name in "ab"]
+    temperatures = [results["calibration"]["temperature"] for results in (scaled, uniform)]
+    torch.testing.assert_close(heads[0] * temperatures[0], heads[1] * temperatures[1])
 
 
 def test_test_rows_that_were_trained_on_are_also_left_out(tmp_path, capsys):

@@ -102,7 +102,9 @@ def _rescale_into(
     calibration = calibrate_on_validation(model, data, size, run.seed) if run.calibrates else None
     earlier = read_results(source)
     described = describe_data(run, splits)
-    results = final_scores(model, data, splits.test_in_train(), size, run.mc_samples, run.seed)
+    results = final_scores(
+        model, data, splits.test_in_train(), size, run.mc_samples, run.seed, is_calibrated=run.calibrates
+    )
     results |= {"scale_vectors": fitted, "calibration": _on_top_of(earlier.get("calibration"), calibration)}
     results["run"] = earlier["run"] if "command" in earlier.get("run", {}) else described
     as_trained = TrainSettings(**recipe)

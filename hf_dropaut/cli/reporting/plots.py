@@ -97,7 +97,7 @@ def _draw_reliability(axes: Any, bins: Sequence[Mapping[str, float]]) -> None:
     axes.bar(lefts, count / count.sum(), 1 / RELIABILITY_BINS, **bar_style)
     axes.plot([0, 1], [0, 1], color="grey", linestyle=":", label="perfect calibration")
     axes.errorbar(confidence, accuracy, errors, fmt="o", capsize=3, clip_on=False, label="accuracy, with 95% interval")
-    axes.set(xlabel="probability of the predicted class", ylabel="share", xlim=(lefts.min(), 1), ylim=(0, 1))
+    axes.set(xlabel="probability of the predicted class", ylabel="share", xlim=(lefts.min(), 1), ylim=(0, 1.04))
     axes.figure.legend(loc="outside lower center", ncols=3, fontsize="small")
 
 

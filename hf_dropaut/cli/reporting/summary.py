@@ -15,14 +15,14 @@ from ..tasks import Task
 
 
 def summary(task: Task, results: Mapping[str, Any], folder: Path) -> Iterator[str]:
-    yield from _steps_taken(task, results)
+    yield from _steps_taken(results)
     yield from _scores(task, results)
     yield f"Saved to {folder}. Next:"
     is_image = (folder / IMAGE_PROCESSOR_NAME).is_file()
     yield from (f"  {command}" for command in _next_commands(results, folder, is_image=is_image))
 
 
-def _steps_taken(task: Task, results: Mapping[str, Any]) -> Iterator[str]:
+def _steps_taken(results: Mapping[str, Any]) -> Iterator[str]:
     kinds = defaultdict(list)
     for site, rate in results["drop_rates"].items():
         suffix = site.rpartition(".")[2]
@@ -30,8 +30,11 @@ def _steps_taken(task: Task, results: Mapping[str, Any]) -> Iterator[str]:
     yield "Drop rates: " + ", ".join(f"{kind} {fmean(rates):.3f}" for kind, rates in kinds.items())
     vectors = results["scale_vectors"]
     if vectors and vectors["epoch"]:
-        uniform = format(results["test_uniform"][task.headline], task.metrics[task.headline].style)
-        yield f"Scale vectors: kept. Without them: {uniform} on test"
+        uniform = results["test_uniform"]
+        yield (
+            f"Scale vectors: kept. On test, accuracy went from {uniform['accuracy']:.2%} to {results['test_accuracy']:.2%}, "
+            f"and log-loss from {uniform['log_loss']:.4f} to {results['test_log_loss']:.4f}"
+        )
     elif vectors:
         yield "Scale vectors: not kept, since they brought no clear gain on validation"
     if calibration := results.get("calibration"):

@@ -141,7 +141,10 @@ def _adjust_and_score(model: nn.Module, setup: Setup, settings: TrainSettings) -
         vectors = fit_once(model, data, size, settings.seed, **options)
     calibration = calibrate_on_validation(model, data, size, settings.seed) if settings.calibrates else None
     trained_on = with_validation_in_train(setup.splits) if setup.all_data else setup.splits
-    results = final_scores(model, data, trained_on.test_in_train(), size, settings.mc_samples, settings.seed)
+    in_train = trained_on.test_in_train()
+    results = final_scores(
+        model, data, in_train, size, settings.mc_samples, settings.seed, is_calibrated=settings.calibrates
+    )
     return results | {"scale_vectors": vectors, "calibration": calibration}
 
 

@@ -1,7 +1,8 @@
 """The one look at the test set. Nothing is chosen from these figures."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -19,7 +20,7 @@ from hf_dropaut.layers import named_layers
 from ..data.batching import Examples, spread_batch
 from ..data.splits import stratified_order
 from ..reporting.plots import RELIABILITY_BINS
-from .finish import PROBE_EXAMPLES, my_batches
+from .finish import PROBE_EXAMPLES, calibrate_on_validation, my_batches
 from .setup import Data
 
 MC_EXAMPLES = 2000  # the comparison of inference methods uses at most this many test examples
@@ -27,7 +28,14 @@ CONFUSIONS = 5
 
 
 def final_scores(
-    model: nn.Module, data: Data, in_train: np.ndarray, batch_size: int, mc_samples: int, seed: int
+    model: nn.Module,
+    data: Data,
+    in_train: np.ndarray,
+    batch_size: int,
+    mc_samples: int,
+    seed: int,
+    *,
+    is_calibrated: bool,
 ) -> dict[str, Any]:
     """Score the finished model. `in_train` says of each test row whether the model was trained on a copy of it."""
     task = data.task
@@ -43,32 +51,62 @@ def final_scores(
     if in_train.any():
         unseen = {} if in_train.all() else task.summarise(by_group[0])
         results["test_unseen"] = {"examples": int((~in_train).sum()), **unseen}
-    is_scaled = any(layer.scaled for layer in named_layers(model).values())
-
-    def uniform_scores(indices: np.ndarray | None) -> dict[str, float]:
-        with uniform_scaling(model):
-            return task.summarise(measure(data.test, indices, "Scoring without scale vectors"))
-
-    results["test_uniform"] = uniform_scores(None) if is_scaled else test
     results["drop_rates"] = drop_rates(model, spread_batch(data.validation, min(PROBE_EXAMPLES, batch_size)))
     if not task.has_classes:
-        return results
+        return results | {"test_uniform": test}
 
     predicted, true, confidences = rows[:, :3].T  # as `Classification.measure` has them
     results["reliability"] = reliability(confidences, predicted == true)
     results["confusions"] = confusions(true.astype(int), predicted.astype(int), data.classes)
-    inference = {"examples": len(in_train), "samples": mc_samples}
-    inference |= {"uniform": results["test_uniform"], "non_uniform": test}
-    if mc_samples:
-        indices = None
-        if len(in_train) > MC_EXAMPLES:
-            indices = stratified_order(data.test.labels, np.random.default_rng(seed))[:MC_EXAMPLES]
-            scaled = task.summarise(measure(data.test, indices, "Scoring a sample"))
-            uniform = uniform_scores(indices) if is_scaled else scaled
-            inference |= {"examples": MC_EXAMPLES, "uniform": uniform, "non_uniform": scaled}
-        set_seed(seed + PartialState().process_index)
-        inference["monte_carlo"] = task.summarise(measure(data.test, indices, "Monte Carlo", mc_samples))
-    return results | {"inference": inference}
+    return results | _ways_of_predicting(model, data, test, batch_size, mc_samples, seed, is_calibrated=is_calibrated)
+
+
+def _ways_of_predicting(
+    model: nn.Module,
+    data: Data,
+    test: dict[str, float],
+    batch_size: int,
+    mc_samples: int,
+    seed: int,
+    *,
+    is_calibrated: bool,
+) -> dict[str, Any]:
+    """The model, whose scores are `test`, beside itself without scale vectors, and by Monte Carlo."""
+
+    def score(indices: np.ndarray | None, stage: str, samples: int = 0) -> dict[str, float]:
+        return data.task.summarise(_measure(model, data, batch_size, data.test, indices, stage, samples))
+
+    is_scaled = any(layer.scaled for layer in named_layers(model).values())
+    count = len(data.test.labels)
+    sample = None
+    if mc_samples and count > MC_EXAMPLES:
+        count = MC_EXAMPLES
+        sample = stratified_order(data.test.labels, np.random.default_rng(seed))[:count]
+    scaled = test if sample is None else score(sample, "Scoring a sample")
+    inference = {"examples": count, "samples": mc_samples, "uniform": scaled, "non_uniform": scaled}
+    uniform = test
+    with uniform_scaling(model), _head_restored(model, len(data.classes)):
+        if is_scaled:
+            if is_calibrated:  # the vectors' temperature would be unfair to the model without them
+                calibrate_on_validation(model, data, batch_size, seed)
+            uniform = score(None, "Scoring without scale vectors")
+            inference["uniform"] = uniform if sample is None else score(sample, "Scoring a sample")
+        if mc_samples:
+            set_seed(seed + PartialState().process_index)
+            inference["monte_carlo"] = score(sample, "Monte Carlo", mc_samples)
+    return {"test_uniform": uniform, "inference": inference}
+
+
+@contextmanager
+def _head_restored(model: nn.Module, classes: int) -> Iterator[None]:
+    """Undo any change to a layer that could give the logits."""
+    heads = [layer for layer in model.modules() if isinstance(layer, nn.Linear) and layer.out_features in (1, classes)]
+    saved = [(parameter, parameter.detach().clone()) for head in heads for parameter in head.parameters(recurse=False)]
+    try:
+        yield
+    finally:
+        for parameter, values in saved:
+            parameter.data.copy_(values)
 
 
 def _measure(
