@@ -5,7 +5,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 import hf_dropaut as hd
-from helpers import cli, error_of, python, results_of
+from helpers import ROOT, cli, error_of, python, results_of
 from hf_dropaut.layers import named_layers
 from zoo import as_if_trained, auto_class_of, batch_of, build, logits, parameter_count
 
@@ -64,14 +64,15 @@ def test_tied_weights_are_never_changed():
     torch.testing.assert_close(logits(plain, batch_of("gpt2")), logits(model, batch_of("gpt2")), atol=1e-5, rtol=0)
 
 
-def test_the_command(tmp_path, image_run, capsys):
-    assert cli("export", image_run, tmp_path) == 0
-    model, plain = (auto_class_of("vit").from_pretrained(folder) for folder in (image_run, tmp_path))
-    batch = {"pixel_values": torch.randn(3, 3, 8, 8)}
-    torch.testing.assert_close(logits(plain, batch), logits(model, batch), atol=1e-5, rtol=0)
+def test_the_command(tmp_path, capsys):
+    run = ROOT / "tests/fixtures/format_2/run"  # a patched model with a scale vector
+    assert cli("export", run, tmp_path) == 0
+    model, plain = (AutoModelForImageClassification.from_pretrained(folder) for folder in (run, tmp_path))
     assert not named_layers(plain)
+    batch = {"pixel_values": torch.randn(4, 1, 8, 8)}
+    torch.testing.assert_close(logits(plain, batch), logits(model, batch), atol=1e-5, rtol=0)
     learned = load_file(tmp_path / "dropaut.safetensors")
     assert torch.equal(learned["head.scale"], named_layers(model)["head"].scale)
-    assert learned["head.rate"].item() == pytest.approx(results_of(image_run)["drop_rates"]["head"])
-    assert "--overwrite_output_dir" in error_of(capsys, "export", image_run, tmp_path)
-    assert "own folder" in error_of(capsys, "export", image_run, image_run, "--overwrite_output_dir")
+    assert learned["head.rate"].item() == pytest.approx(results_of(run)["drop_rates"]["head"])
+    assert "--overwrite_output_dir" in error_of(capsys, "export", run, tmp_path)
+    assert "would replace the run" in error_of(capsys, "export", tmp_path, tmp_path, "--overwrite_output_dir")

@@ -32,8 +32,9 @@ def _steps_taken(results: Mapping[str, Any]) -> Iterator[str]:
     if vectors and vectors["epoch"]:
         uniform = results["test_uniform"]
         yield (
-            f"Scale vectors: kept. On test, accuracy went from {uniform['accuracy']:.2%} to {results['test_accuracy']:.2%}, "
-            f"and log-loss from {uniform['log_loss']:.4f} to {results['test_log_loss']:.4f}"
+            f"Scale vectors: kept. On test, accuracy went from {uniform['accuracy']:.2%} to "
+            f"{results['test_accuracy']:.2%}, and log-loss from {uniform['log_loss']:.4f} to "
+            f"{results['test_log_loss']:.4f}"
         )
     elif vectors:
         yield "Scale vectors: not kept, since they brought no clear gain on validation"
