@@ -123,7 +123,10 @@ class _Descent:
         self._max_scale = max_scale
         self._free = [vector.clone().requires_grad_() for vector in start]
         self._log_temperature = start[0].new_zeros(1, requires_grad=not self._is_paper)
-        groups = [{"params": self._free}, {"params": [self._log_temperature], "lr": TEMPERATURE_LEARNING_RATE}]
+        groups: list[dict[str, Any]] = [
+            {"params": self._free},
+            {"params": [self._log_temperature], "lr": TEMPERATURE_LEARNING_RATE},
+        ]
         self._optimizer = torch.optim.Adam(groups, lr=learning_rate)
 
     def vectors(self) -> list[Tensor]:

@@ -2,7 +2,7 @@ import onnxruntime
 import pytest
 import torch
 from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoModelForImageClassification
 
 import hf_dropaut as hd
 from helpers import ROOT, cli, error_of, python, results_of

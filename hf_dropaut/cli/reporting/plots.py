@@ -1,6 +1,6 @@
 """The plots of a run, after the figures in the two papers."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -49,17 +49,18 @@ def draw_plots(
     """Draw each plot that has something to show. The three mappings hold one value per unit, by site."""
     rates_move = any(np.ptp(curve) > _VISIBLE for curve in _rate_curves(history).values())
     units_differ = any(np.ptp(rates.numpy()) > _VISIBLE for rates in unit_rates.values())
-    for name, draw, values in (
+    plots: tuple[tuple[str, Callable[[Any, Any], None], object], ...] = (
         (LOSS, _draw_loss, history if history.get("losses") else None),
         (RELIABILITY, _draw_reliability, reliability),
         (RATES, _draw_rates, history if rates_move else None),
         (UNIT_RATES, _draw_unit_rates, unit_rates if units_differ else None),
         (ACTIVATIONS, _draw_activations, activations),
         (SCALES, _draw_scales, vectors),
-    ):
+    )
+    for name, draw, values in plots:
         if values:
             with figure_axes(folder / name, PLOTS[name]) as axes:
-                draw(axes, values)  # type: ignore[operator]
+                draw(axes, values)
 
 
 @contextmanager
