@@ -1,4 +1,4 @@
-"""Time and peak memory of `train` and `predict` on a CSV file, and on one with ten times the rows. Needs Linux."""
+"""Peak memory of `train` and `predict` as the rows, the text that is cut off, and the labels grow. Needs Linux."""
 
 import argparse
 import csv
@@ -8,6 +8,8 @@ import random
 import subprocess
 import sys
 import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
 MODEL = {
@@ -17,42 +19,73 @@ MODEL = {
     "num_attention_heads": 1,
     "intermediate_size": 16,
 }
-WORDS = 150  # in each text
+FLAGS = ("--model_type", "bert", "--config_overrides", json.dumps(MODEL), "--max_length", "32", "--mc_samples", "0")
+LABELS_PER_ROW = 5
 
 
-def measure(folder: Path, rows: int) -> str:
-    rng, path, output = random.Random(0), folder / f"{rows}.csv", folder / f"run-{rows}"
+@dataclass(frozen=True)
+class Size:
+    rows: int
+    words: int  # in each text
+    labels: int | None = None  # of a multi-label task, in place of two classes
+
+
+def cases(rows: int) -> dict[str, tuple[Size, Size]]:
+    """What grows, with a small and a large file for it."""
+    return {
+        "rows": (Size(rows, 150), Size(10 * rows, 150)),
+        "text": (Size(200, 20), Size(200, 10_000)),
+        "labels": (Size(2000, 20, 10), Size(2000, 20, 10_000)),
+    }
+
+
+def rows_of(size: Size) -> Iterator[tuple[str, str]]:
+    rng = random.Random(0)
     vocabulary = ["".join(rng.choices("abcdefghij", k=6)) for _ in range(1500)]
-    with path.open("w", newline="") as file:
-        writer = csv.writer(file)
-        writer.writerow(["text", "label"])
-        writer.writerows((" ".join(rng.choices(vocabulary, k=WORDS)), row % 2) for row in range(rows))
-    flags = ["--model_type", "bert", "--config_overrides", json.dumps(MODEL), "--max_length", "32", "--mc_samples", "0"]
-    flags += ["--num_train_epochs", "1", "--train_file", str(path), "--output_dir", str(output)]
+    for row in range(size.rows):
+        text = " ".join(rng.choices(vocabulary, k=size.words))
+        if size.labels is None:
+            yield text, str(row % 2)
+        else:
+            yield text, "|".join(f"c{(LABELS_PER_ROW * row + i) % size.labels}" for i in range(LABELS_PER_ROW))
+
+
+def peak_gigabytes(folder: Path, *words: str) -> float:
     environment = os.environ | {"HF_DATASETS_CACHE": str(folder / "cache"), "TQDM_DISABLE": "1"}
+    process = subprocess.Popen([sys.executable, "-m", "hf_dropaut", *words], env=environment, stdout=subprocess.DEVNULL)
+    _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        sys.exit("The run failed.")
+    return usage.ru_maxrss / 2**20
 
-    def peak(*words: str) -> str:
-        process = subprocess.Popen(
-            [sys.executable, "-m", "hf_dropaut", *words], env=environment, stdout=subprocess.DEVNULL
-        )
-        _, status, usage = os.wait4(process.pid, 0)
-        if status:
-            sys.exit("The run failed.")
-        return f"{usage.ru_maxrss / 2**20:.2f} GB"
 
-    peaks = peak("train", *flags), peak("predict", str(output), str(path), "--output_file", str(output / "out.parquet"))
+def measure(folder: Path, size: Size) -> list[str]:
+    path = folder / "data.csv"
+    output = folder / "run"
+    with path.open("w", newline="") as file:
+        csv.writer(file).writerows([("text", "label")])
+        csv.writer(file).writerows(rows_of(size))
+    task = "multi-label" if size.labels else "classification"
+    flags = ["--task", task, "--num_train_epochs", "1", "--train_file", str(path), "--output_dir", str(output)]
+    peaks = [
+        peak_gigabytes(folder, "train", *FLAGS, *flags),
+        peak_gigabytes(folder, "predict", str(output), str(path), "--output_file", str(folder / "out.parquet")),
+    ]
     seconds = json.loads((output / "results.json").read_text())["run"]["train_seconds"]
-    return f"| {rows:,} | {path.stat().st_size / 1e6:.0f} MB | {seconds:.1f} s | {' | '.join(peaks)} |"
+    counts = (f"{count:,}" for count in (size.rows, size.words, size.labels or 2))
+    return [*counts, f"{path.stat().st_size / 1e6:.1f} MB", f"{seconds:.1f} s", *(f"{peak:.2f} GB" for peak in peaks)]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rows", type=int, default=10_000)
-    rows = parser.parse_args().rows
-    print("| Rows | File | Training | Its peak memory | That of predict |\n|" + " ---: |" * 5)
-    with tempfile.TemporaryDirectory() as folder:
-        for count in (rows, 10 * rows):
-            print(measure(Path(folder), count), flush=True)
+    parser.add_argument("--rows", type=int, default=10_000, help="of the smaller file, where the rows grow")
+    parser.add_argument("--grow", nargs="+", choices=cases(0), default=list(cases(0)))
+    args = parser.parse_args()
+    print("| Rows | Words in each | Labels | File | Training | Its peak memory | That of predict |\n|" + " ---: |" * 7)
+    for name in args.grow:
+        for size in cases(args.rows)[name]:
+            with tempfile.TemporaryDirectory() as folder:
+                print(f"| {' | '.join(measure(Path(folder), size))} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -135,7 +135,6 @@ GOOD = "good,a\nbad,b\n" * 12
         ("a.csv", f"text,label\nwell, well,a\n{GOOD}", "a.csv, row 2: it has more cells"),
         ("a.csv", f'text,label\n"open,a\n{GOOD}', "a.csv, row 2: bad quoting"),
         ("a.csv", f"text,label\n{GOOD}text,label\n", "a.csv, row 26: .*exactly one header row"),
-        ("a.csv", "".join(f"word {i}x,{'ab'[i % 2]}\n" for i in range(20)), "a.csv, row 3: .*exactly one header row"),
         ("a.csv", f"text,Text\n{GOOD}", "a.csv, row 1: two columns"),
         ("a.csv", f"text,label\n{GOOD}x,A\n", "row 26: .* differ only in case"),
         ("a.csv", f"text,label\n{GOOD}x,a.\n", "row 26: .*a full stop"),
@@ -143,7 +142,6 @@ GOOD = "good,a\nbad,b\n" * 12
         ("a.jsonl", '{"text": "x", "label": 1}\n{"text": "y", "label": NaN}', "row 2: .*looks like a missing value"),
         ("a.csv", "text,label,body\n,a,x\n ,b,y\n", "column 'text' is empty in every row"),
         ("a.csv", f"text,label\n{GOOD}x,a|b\n", "row 26: .*--task multi-label"),
-        ("a.csv", "text,label\nx,1\ny,0.25\n", "row 3: .*--task regression"),
         ("a.csv", "text,label\n" + "".join(f"x,{i}\n" for i in range(50)), "--task regression"),
         ("a.csv", "text,label\nx,a\ny,a\n", "two classes or more"),
         ("a.csv", "text,label\nx,a\ny,b\n", "too few rows"),
@@ -160,7 +158,6 @@ GOOD = "good,a\nbad,b\n" * 12
         ("a.json", '[{"text": "x", "label": 1}, 3]', "row 2: this is not a JSON object"),
         ("a.csv", f"text,label\n{GOOD}x,#REF!\n", "row 26: .*from a spreadsheet"),
         ("a.csv", "text,label\nx,07\ny,7\n", "row 3: .*leading zeros"),
-        ("a.csv", f'text,label\n{GOOD}"so they said,a\n{GOOD}13",b\n', "row 26: a quote joins 26 lines"),
     ],
 )
 def test_errors_name_the_file_the_row_and_the_cause(tmp_path, name, text, message):

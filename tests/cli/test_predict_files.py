@@ -2,8 +2,11 @@
 
 import csv
 import json
+import re
+import shutil
 import tracemalloc
 
+import openpyxl
 import pytest
 from PIL import Image
 from pyarrow import parquet
@@ -59,7 +62,7 @@ def test_a_folder_of_images_with_uncertainty_and_a_bad_one(tmp_path, image_run, 
     command = ("predict", image_run, tmp_path / "photos", "--output_file", tmp_path / "out.csv", "--samples", 4)
     assert cli(*command) == 0
     before = csv_rows(tmp_path / "out.csv")
-    assert [(row["image"], float(row["mutual_information"]) > 0) for row in before] == [
+    assert [(row["image"], float(row["predictive_entropy"]) > float(row["mutual_information"])) for row in before] == [
         ("a.png", True),
         ("inner/b.jpg", True),
     ]
@@ -99,3 +102,52 @@ def test_rows_are_not_kept(tmp_path, text_run, suffix):
         return most
 
     assert peak(9000) < 1.2 * peak(3200)
+
+
+def predictions(capsys, *words):
+    capsys.readouterr()
+    assert cli("predict", *words) == 0
+    return list(map(json.loads, capsys.readouterr().out.splitlines()))
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message", "flags"),
+    [
+        ("a.csv", "id,customer\n1,great\n2,dull\n", "trained on the column 'text'", ("--text_column", "customer")),
+        ("a.csv", "great film\ndull film\n", "--header no", ("--header", "no")),
+        ("a.tsv", "1\tgreat\n2\tdull\n", "no header.*1 is 'great'", ("--text_column", "1")),
+    ],
+)
+def test_only_a_flag_chooses_another_column_than_the_models(tmp_path, text_run, capsys, name, text, message, flags):
+    (tmp_path / name).write_text(text)
+    assert re.search(message, error_of(capsys, "predict", text_run, tmp_path / name))
+    assert [row["prediction"] for row in predictions(capsys, text_run, tmp_path / name, *flags)] == [
+        "positive",
+        "negative",
+    ]
+
+
+def test_a_model_that_names_no_column_does_not_guess_at_a_header(tmp_path, text_run, capsys):
+    folder = shutil.copytree(text_run, tmp_path / "model", ignore=shutil.ignore_patterns("results.json", "check*"))
+    (tmp_path / "a.csv").write_text("great film\ndull film\n")
+    assert "--header yes or --header no" in error_of(capsys, "predict", folder, tmp_path / "a.csv")
+    (tmp_path / "a.csv").write_text('review\ngreat film\n""\ndull film\n')
+    assert [row["review"] for row in predictions(capsys, folder, tmp_path / "a.csv")] == ["great film", "", "dull film"]
+
+
+def test_the_sheet_with_the_models_column_is_read_if_there_is_just_one(tmp_path, text_run, capsys):
+    book = openpyxl.Workbook()
+    book.active.append(["Survey"])
+    for title in ("May", "June"):
+        sheet = book.create_sheet(title)
+        sheet.append(["Text"])
+        sheet.append([title])
+        book.save(tmp_path / f"{title}.xlsx")
+    assert [row["Text"] for row in predictions(capsys, text_run, tmp_path / "May.xlsx")] == ["May"]
+    assert "'May', 'June' to predict for" in error_of(capsys, "predict", text_run, tmp_path / "June.xlsx")
+    assert predictions(capsys, text_run, tmp_path / "June.xlsx", "--sheet", "June")[0]["Text"] == "June"
+
+
+@pytest.mark.parametrize("flags", [("--mean", "geometric"), ("--max_new_tokens", 3), ("--text_column", "text")])
+def test_predict_refuses_a_flag_that_it_would_ignore(text_run, capsys, flags):
+    assert f"{flags[0]} would be ignored" in error_of(capsys, "predict", text_run, "good", *flags)

@@ -6,12 +6,15 @@ import pytest
 import torch
 from datasets import ClassLabel, Dataset, List
 from huggingface_hub import ModelCard
-from transformers import pipeline
+from hypothesis import given
+from hypothesis import strategies as st
+from sklearn.metrics import accuracy_score, f1_score
+from transformers import BertConfig, BertForSequenceClassification, pipeline
 
-from helpers import TEXT_FLAGS, TINY_BERT, cli, error_of, results_of, train, weights_of
+from helpers import IMAGE_FLAGS, TEXT_FLAGS, TINY_BERT, cli, error_of, results_of, train, weights_of
 from hf_dropaut.cli.data.settings import DataSettings
 from hf_dropaut.cli.tasks import infer_task, load_trained, task_named
-from hf_dropaut.cli.tasks.token_classification import spans
+from hf_dropaut.cli.tasks.entities import entities, spans
 from task_data import TASKS, write_task
 
 FLAGS = (
@@ -21,7 +24,9 @@ FLAGS = (
     "--learning_rate",
     2e-3,
     "--config_overrides",
-    json.dumps(TINY_BERT | {"initializer_range": 0.1}),
+    json.dumps(
+        TINY_BERT | {"initializer_range": 0.1, "hidden_dropout_prob": 0.01, "attention_probs_dropout_prob": 0.0}
+    ),
 )
 
 
@@ -125,7 +130,7 @@ def labels_of(tmp_path, task, text, **options):
     ],
 )
 def test_the_forms_of_several_labels_agree(tmp_path, text):
-    assert labels_of(tmp_path, "multi-label", text) == (["a", "b"], [[1, 1], [0, 0], [0, 1]])
+    assert labels_of(tmp_path, "multi-label", text) == (["a", "b"], [[0, 1], [], [1]])
 
 
 @pytest.mark.filterwarnings("ignore:The validation set")
@@ -137,7 +142,9 @@ def test_decimal_commas_and_tags_with_spaces(tmp_path):
 
 
 def test_tags_as_class_ids(tmp_path):
-    rows = Dataset.from_dict({"tokens": [["a", "b"]] * 30, "pos_tags": [[0, 0]] * 30, "ner_tags": [[1, 0]] * 30})
+    rows = Dataset.from_dict(
+        {"tokens": [["a", str(n)] for n in range(30)], "pos_tags": [[0, 0]] * 30, "ner_tags": [[1, 0]] * 30}
+    )
     rows.cast_column("ner_tags", List(ClassLabel(names=["O", "B-X", "I-X"]))).to_parquet(tmp_path / "a.parquet")
     settings = DataSettings(train_file=str(tmp_path / "a.parquet"))
     with pytest.warns(UserWarning, match="validation set"):
@@ -175,3 +182,94 @@ def test_lora_changes_the_linear_layers_and_leaves_a_whole_model(runs, text_run,
     assert ("classifier.bias" in changed) == (name != "causal-lm")
     assert cli("export", tmp_path / "run", tmp_path / "plain") == 0
     assert predicted(capsys, tmp_path / "plain", "red fox") == predicted(capsys, tmp_path / "run", "red fox")
+
+
+@pytest.mark.parametrize("name", ["classification", "multi-label", "regression", "token-classification"])
+def test_samples_add_uncertainty_and_change_nothing_else(runs, text_run, capsys, name):
+    folder = text_run if name == "classification" else runs / name
+    plain, sampled = (predicted(capsys, folder, "the red fox", *flags) for flags in ((), ("--samples", 3)))
+    added = {"standard_deviation"} if name == "regression" else {"predictive_entropy", "mutual_information"}
+    assert {key: value for key, value in sampled.items() if key not in added} == plain
+    assert added < sampled.keys()
+
+
+def test_entities_are_spans_of_the_text(runs, capsys):
+    text = " to  New York\tor York"
+    found = entities(text, text.split(), ["O", "B-LOC", "I-LOC", None, "B-ORG"], [1, 0.5, 1, None, 0.25], "O")
+    assert [tuple(entity.values()) for entity in found] == [
+        ("LOC", "New York", 5, 13, 1, 2, 0.75),
+        ("ORG", "York", 17, 21, 4, 4, 0.25),
+    ]
+    found = predicted(capsys, runs / "token-classification", "the  red fox")["entities"]
+    assert [(entity["label"], entity["start"], entity["end"]) for entity in found] == [
+        ("COLOUR", 5, 8),
+        ("ANIMAL", 9, 12),
+    ]
+
+
+def constant_model(config, logits):
+    model = torch.nn.Module()
+    model.config = config
+    model.forward = lambda **inputs: {"logits": logits}
+    return model
+
+
+@pytest.mark.filterwarnings("ignore:The validation set")
+@pytest.mark.parametrize(("names", "f1"), [(None, 2 / 3), (["B-X", "I-X", "O"], 0)])
+def test_numeric_tags_count_no_outside_word_as_an_entity(tmp_path, recwarn, names, f1):
+    (path := tmp_path / "a.csv").write_text("text,tags\na b c d e,2 0 1 2 2")
+    task = task_named("token-classification")
+    config = BertConfig()
+    task.configure(config, task.splits(DataSettings(None, None, *[str(path)] * 3, tag_names=names), 0))
+    assert any("--tag_names" in str(warning.message) for warning in recwarn) == (names is None)
+    model = constant_model(config, torch.eye(3)[None, [2, 0, 2, 2, 2]])
+    scores = task.summarise(task.measure(model, {"labels": torch.tensor([[2, 0, 1, 2, 2]])}, 0).numpy())
+    assert (scores["f1"], scores["word_accuracy"]) == pytest.approx((f1, 0.8))
+
+
+@given(rows=st.integers(1, 300), size=st.integers(2, 70), seed=st.integers(0, 99))
+def test_multi_label_metrics_are_those_of_scikit_learn(rows, size, seed):
+    generator = torch.Generator().manual_seed(seed)
+    logits = torch.randn(rows, size, generator=generator) - 1.5
+    true = logits + torch.randn(rows, size, generator=generator) / 4 > 0
+    task = task_named("multi-label")
+    measured = task.measure(constant_model(None, logits), {"labels": true.float()}, 0)
+    scores = task.summarise(measured.numpy())
+    assert measured.shape[1] <= 4 + size / 16
+    assert scores["exact_match"] == pytest.approx(accuracy_score(true, logits > 0))
+    for name, average in {"f1": "micro", "macro_f1": "macro"}.items():
+        assert scores[name] == pytest.approx(f1_score(true, logits > 0, average=average, zero_division=0))
+
+
+@pytest.mark.parametrize("has_bias", [True, False])
+def test_a_regression_keeps_its_values_when_it_is_finished_also_in_bf16(has_bias):
+    config = BertConfig(**TINY_BERT, num_labels=1, target_scale=[250_300.0, 50.0])
+    model = BertForSequenceClassification(config).eval()
+    model.classifier = torch.nn.Linear(config.hidden_size, 1, bias=has_bias)
+    task = task_named("regression")
+    batch = {"input_ids": torch.randint(200, (4, 5)), "labels": torch.zeros(4)}
+    with torch.no_grad(), torch.autocast("cpu", torch.bfloat16, cache_enabled=False):
+        before = task.measure(model, batch, 0)
+        task.finish(model)
+        torch.testing.assert_close(task.measure(model, batch, 0), before, rtol=0, atol=0.5)
+
+
+@pytest.mark.parametrize(
+    ("task", "flags"),
+    [
+        ("regression", ("--augmentation", "flip")),
+        ("regression", ("--no_image_normalization",)),
+        ("regression", ("--tag_names", "O")),
+        ("regression", ("--sheet", "Data")),
+        ("regression", ("--header", "no")),
+        ("regression", ("--txt_format", "lines")),
+        ("regression", ("--dataset_config_name", "en")),
+        ("token-classification", ("--text_pair_column", "tokens")),
+        ("token-classification", ("--image_column", "tokens")),
+        (None, ("--max_length", 8)),
+        (None, ("--clean_text",)),
+    ],
+)
+def test_a_data_flag_that_would_be_ignored_is_refused(tmp_path, capsys, task, flags):
+    data = (*TEXT_FLAGS, "--task", task, "--train_file", write_task(tmp_path, task, 30)) if task else IMAGE_FLAGS
+    assert f"{flags[0]} would be ignored" in error_of(capsys, "train", *data, *flags, "--output_dir", tmp_path / "run")

@@ -9,7 +9,7 @@ from hf_dropaut import DropAutError
 from hf_dropaut.cli.data.batching import shuffled_batches
 from hf_dropaut.cli.data.settings import DataSettings
 from hf_dropaut.cli.data.splits import load_splits
-from hf_dropaut.cli.data.text import TextExamples, with_clean_up
+from hf_dropaut.cli.data.text import TextExamples, shortened, with_clean_up
 from hf_dropaut.cli.data.vocabulary import MIN_ROWS, train_wordpiece
 
 MESSY, TIDY = "GREAT<br /><br />film,   3 < 4 <i>Café</i>", "great film, 3 < 4 café"
@@ -125,3 +125,14 @@ def test_a_text_past_the_limit_is_refused(tmp_path, splits):
     long = load_splits(DataSettings(None, None, str(path), other, other), 0).train
     with pytest.raises(DropAutError, match="a.jsonl, row 5: the text is over the limit"):
         TextExamples(long, train_wordpiece(splits.train, 200, clean=False))
+
+
+@pytest.mark.parametrize(
+    "text", ["good film " * 9000, "<b>" * 4000 + "bad " * 9000, "x" * 5000 + " plot" * 9000], ids=len
+)
+def test_text_that_is_cut_off_is_not_tokenised(splits, text):
+    tokenizer = with_clean_up(train_wordpiece(splits.train, 200, clean=True))
+    tokenizer.model_max_length = 16
+    start = shortened(tokenizer, text)
+    assert len(start) < len(text) / 2
+    assert tokenizer(start, truncation=True) == tokenizer(text, truncation=True)

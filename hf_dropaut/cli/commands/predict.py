@@ -1,5 +1,6 @@
 """`hf-dropaut predict`."""
 
+import argparse
 import itertools
 import json
 import sys
@@ -8,25 +9,43 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from huggingface_hub import hf_hub_download
+from huggingface_hub.errors import EntryNotFoundError
 from tqdm.auto import tqdm
 
 from accelerate import PartialState
 from hf_dropaut.errors import DropAutError, check_count
 
 from ..data.files import IMAGE_SUFFIXES, files_in
-from ..data.formats import ROW, TABLE_SUFFIXES, format_of
-from ..data.predictions import Source, as_json, beside, check_target, in_batches, write_rows
-from ..data.processors import takes_images
+from ..data.formats import TABLE_SUFFIXES
+from ..data.ignored_flags import refuse_given
+from ..data.prediction_source import Source
+from ..data.predictions import as_json, beside, check_target, in_batches, write_rows
+from ..data.processors import loading, takes_images
+from ..data.progress import with_progress
+from ..data.records import ROW, format_of
 from ..data.settings import DataSettings
 from ..reporting.folders import read_results
 from ..reporting.learned import load_with_sites
+from ..reporting.ownership import RESULTS_FILE
+from ..tasks import regression
 from .common import model_parser
 
 BATCH_SIZE = 16
-_READING = ("text_column", "text_pair_column", "image_column", "file_encoding")
+_READING = ("text_column", "text_pair_column", "image_column", "file_encoding", "header", "sheet", "txt_format")
 
 
 def main(argv: Sequence[str]) -> None:
+    args = _parse(argv)
+    if args.input_file is None and len(args.inputs) == 1 and _is_data(args.inputs[0], is_wanted=bool(args.output_file)):
+        args.input_file = Path(args.inputs.pop())
+    if args.input_file is None:
+        _print_for_inputs(args)
+    else:
+        _predict_for_file(args)
+
+
+def _parse(argv: Sequence[str]) -> argparse.Namespace:
     parser = model_parser("predict")
     parser.add_argument(
         "inputs",
@@ -34,37 +53,23 @@ def main(argv: Sequence[str]) -> None:
         help="texts or image files, or one data file or folder; by default, the lines of standard input",
     )
     parser.add_argument("--text_pair", nargs="+", help="the second text of each pair")
-    parser.add_argument("--samples", type=int, help="average this many Monte Carlo samples, and add uncertainties")
-    parser.add_argument("--mean", default="arithmetic", choices=["arithmetic", "geometric"])
+    parser.add_argument("--samples", type=int, help="add uncertainties from this many Monte Carlo samples")
+    parser.add_argument(
+        "--mean", choices=["arithmetic", "geometric"], help="of the samples, whose entropy is predictive_entropy"
+    )
+    parser.add_argument("--max_new_tokens", type=int, help="the most that a language model writes")
     parser.add_argument("--input_file", type=Path, help="any file that train reads, or a folder of images")
     parser.add_argument("--output_file", type=Path, help="a .csv, .jsonl or .parquet file; by default, JSON is printed")
     parser.add_argument("--overwrite_output_file", action="store_true", help="replace earlier predictions")
     parser.add_argument("--batch_size", type=int, default=BATCH_SIZE)
     for name in _READING:
-        parser.add_argument(f"--{name}", default=getattr(DataSettings, name), help="as for train")
+        parser.add_argument(f"--{name}", help="as for train")
     args = parser.parse_intermixed_args(argv)
-    check_count("--batch_size", args.batch_size)
-    how = {"samples": args.samples, "mean": args.mean, "batch_size": args.batch_size}
-    if args.input_file is None and len(args.inputs) == 1 and _is_data(args.inputs[0], is_wanted=bool(args.output_file)):
-        args.input_file = Path(args.inputs.pop())
-    if args.input_file is None:
-        if args.output_file:
-            raise DropAutError("--output_file is for a whole file or folder. Name one with --input_file.")
-        inputs = args.inputs or ([] if sys.stdin.isatty() else [line.strip() for line in sys.stdin if line.strip()])
-        for row in predict(args.model, inputs, pairs=args.text_pair, **how):
-            print(json.dumps(row))
-        return
-    if args.inputs or args.text_pair:
-        raise DropAutError("Give either --input_file or texts, not both.")
-    reading = DataSettings(train_file=str(args.input_file), **{name: getattr(args, name) for name in _READING})
-    reading.check()
-    source = Source.of(args.input_file, reading.file_encoding)
-    if args.output_file:
-        check_target(args.output_file, source.path, overwrite=args.overwrite_output_file)
-        write_rows(args.output_file, predict_file(args.model, source, reading, **how), source.types)
-        print(f"Saved {source.count:,} rows to {args.output_file}")
-    else:
-        sys.stdout.writelines(as_json(row) + "\n" for row in predict_file(args.model, source, reading, **how))
+    for name in ("batch_size", "samples", "max_new_tokens"):
+        check_count(f"--{name}", getattr(args, name))
+    if args.samples is None:
+        refuse_given(args, {"mean": "there are no --samples"})
+    return args
 
 
 def _is_data(word: str, *, is_wanted: bool) -> bool:
@@ -77,45 +82,103 @@ def _is_data(word: str, *, is_wanted: bool) -> bool:
     )
 
 
-@torch.no_grad()
-def predict(
-    name: str,
-    inputs: Sequence[str],
-    *,
-    pairs: Sequence[str] | None = None,
-    samples: int | None = None,
-    mean: str = "arithmetic",
-    batch_size: int = BATCH_SIZE,
-) -> Iterator[dict[str, Any]]:
-    """The task's prediction for each input; with `samples`, by Monte Carlo, with uncertainties."""
+class _Predictor:
+    """A saved model, with what the flags ask of it."""
+
+    def __init__(self, args: argparse.Namespace) -> None:
+        self.task, self._model, self._processor = load_with_sites(args.model)
+        self.is_image = takes_images(self._model.config)
+        self.trained_on = _trained_columns(args.model)
+        self._samples = args.samples
+        self._mean = args.mean or "arithmetic"
+        refuse_given(args, self._ignored_flags())
+        self._model.to(PartialState().device)
+        if args.max_new_tokens:
+            self._model.generation_config.max_new_tokens = args.max_new_tokens
+
+    def _ignored_flags(self) -> dict[str, str]:
+        if self.is_image:
+            reasons = dict.fromkeys(("text_column", "text_pair_column", "text_pair"), "the model reads images")
+        else:
+            reasons = {"image_column": "the model reads texts"}
+        if not self.task.takes_pairs:
+            reasons |= dict.fromkeys(("text_pair_column", "text_pair"), f"a {self.task.noun} reads one text")
+        if not self.task.writes_text:
+            reasons["max_new_tokens"] = f"a {self.task.noun} writes no text"
+        if self.task is regression.TASK:
+            reasons["mean"] = "a regression has no probabilities"
+        return reasons
+
+    @torch.no_grad()
+    def __call__(self, columns: Sequence[Sequence[Any]]) -> list[dict[str, Any]]:
+        return list(self.task.predict(self._model, self._processor, columns, self._samples, self._mean))
+
+
+def _trained_columns(name: str) -> list[str]:
+    """The input columns of the run that made the model in a folder or a Hub repository, if a run did."""
+    folder = Path(name)
+    with loading(name):
+        try:
+            folder = folder if folder.is_dir() else Path(hf_hub_download(name, RESULTS_FILE)).parent
+        except EntryNotFoundError:
+            return []
+    return read_results(folder).get("run", {}).get("columns", [])
+
+
+def _print_for_inputs(args: argparse.Namespace) -> None:
+    if args.output_file:
+        raise DropAutError("--output_file is for a whole file or folder. Name one with --input_file.")
+    refuse_given(args, dict.fromkeys(_READING, "no data file is given, or it does not exist"))
+    inputs = args.inputs or ([] if sys.stdin.isatty() else [line.strip() for line in sys.stdin if line.strip()])
     if not inputs:
         raise DropAutError("There is nothing to classify. Give texts or image files after the model.")
+    pairs = args.text_pair
     if pairs is not None and len(pairs) != len(inputs):
         raise DropAutError(f"--text_pair has {len(pairs)} texts for {len(inputs)} inputs. Give one for each.")
-    task, model, processor = load_with_sites(name)
-    model.to(PartialState().device)
-    for start in range(0, len(inputs), batch_size):
-        columns = [column[start : start + batch_size] for column in (inputs, pairs) if column]
-        rows = task.predict(model, processor, columns, samples, mean)
-        yield from ({"input": text, **row} for text, row in zip(columns[0], rows, strict=True))
+    predict = _Predictor(args)
+    if len(predict.trained_on) == 2 and not pairs and not predict.task.writes_text:
+        raise DropAutError(f"{args.model} was trained on pairs of texts. Give the second of each with --text_pair.")
+    starts = range(0, len(inputs), args.batch_size)
+    for start in starts if sys.stdout.isatty() else with_progress(starts, "Predicting", len(starts), "batch"):
+        columns = [column[start : start + args.batch_size] for column in (inputs, pairs) if column]
+        for text, row in zip(columns[0], predict(columns), strict=True):
+            print(json.dumps({"input": text, **row}))
 
 
-@torch.no_grad()
-def predict_file(
-    name: str, source: Source, reading: DataSettings, *, samples: int | None, mean: str, batch_size: int
+def _predict_for_file(args: argparse.Namespace) -> None:
+    if args.inputs or args.text_pair:
+        raise DropAutError("Give either --input_file or texts, not both.")
+    given = {name: getattr(args, name) for name in _READING if getattr(args, name) is not None}
+    reading = DataSettings(train_file=str(args.input_file), **given)
+    reading.check()
+    if not args.input_file.exists():
+        raise DropAutError(f"{args.input_file} does not exist. Check the path.")
+    if args.output_file:
+        check_target(args.output_file, args.input_file, overwrite=args.overwrite_output_file)
+    predict = _Predictor(args)
+    if args.input_file.is_dir() and not predict.is_image:
+        raise DropAutError(f"{args.input_file} is a folder, and {args.model} reads texts. Give it a file of texts.")
+    trained_on = predict.trained_on
+    if predict.task.writes_text and args.text_column:  # a prompt needs no second part
+        trained_on = trained_on[:1]
+    source = Source.of(args.input_file, reading, trained_on)
+    names = source.input_columns(reading, trained_on, is_image=predict.is_image)
+    rows = _predicted_rows(predict, source, names, args.batch_size)
+    if args.output_file:
+        write_rows(args.output_file, rows, source.types)
+        print(f"Saved {source.count:,} rows to {args.output_file}")
+    else:
+        sys.stdout.writelines(as_json(row) + "\n" for row in rows)
+
+
+def _predicted_rows(
+    predict: _Predictor, source: Source, names: Sequence[str], batch_size: int
 ) -> Iterator[dict[str, Any]]:
-    task, model, processor = load_with_sites(name)
-    model.to(PartialState().device)
-    is_image, trained_on = takes_images(model.config), read_results(Path(name)).get("run", {}).get("columns", ())
-    if source.path.is_dir() and not is_image:
-        raise DropAutError(f"{source.path} is a folder of images, and {name} reads texts. Give it a file of texts.")
-    names = source.input_columns(reading, trained_on, is_image=is_image)
     for rows in in_batches(tqdm(source.rows(), "Predicting", source.count, unit="row"), batch_size):
-        columns = [[source.image(row, name) if is_image else row.get(name) for row in rows] for name in names]
+        columns = [[source.image(row, name) if predict.is_image else row.get(name) for row in rows] for name in names]
         try:
-            predictions = list(task.predict(model, processor, columns, samples, mean))
+            predictions = predict(columns)
         except DropAutError as error:
             raise DropAutError(f"{source.path}, rows {rows[0][ROW]} to {rows[-1][ROW]}: {error}") from None
-        yield from (
-            beside(row, prediction, list(source.types)) for row, prediction in zip(rows, predictions, strict=True)
-        )
+        for row, prediction in zip(rows, predictions, strict=True):
+            yield beside(row, prediction, list(source.types))

@@ -21,6 +21,16 @@ class Examples(Protocol):
     def batch(self, indices: Sequence[int], augmentation_seed: int | None = None) -> Batch: ...
 
 
+def batch_labels(labels: np.ndarray, class_count: int) -> Tensor:
+    """A batch's labels. Several for each example are kept as lists of ids, and become rows of 0 and 1 only here."""
+    if labels.dtype != object:
+        return torch.from_numpy(labels)
+    marks = np.zeros((len(labels), class_count), np.float32)
+    for row, ids in enumerate(labels):
+        marks[row, ids] = 1
+    return torch.from_numpy(marks)
+
+
 def shuffled_batches(examples: Examples, size: int, parts: int, rng: np.random.Generator) -> list[np.ndarray]:
     """One epoch of batches, with texts of similar length together to save padding.
 

@@ -4,6 +4,7 @@ import ast
 import json
 import math
 import re
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +23,11 @@ def as_list(value: Any, feature: Any = None) -> list[Any] | None:
     if isinstance(value, str) and (text := value.strip()).startswith("[") and text.endswith("]"):
         if _NUMPY_STRINGS.fullmatch(text):  # Python would join these strings into one
             return [item[1:-1] for item in re.findall(r"""'[^']*'|"[^"]*\"""", text)]
-        for parse in (json.loads, ast.literal_eval, lambda text: list(map(int, text[1:-1].split()))):
+        for parse in (
+            partial(json.loads, parse_float=str),
+            ast.literal_eval,
+            lambda text: list(map(int, text[1:-1].split())),
+        ):
             try:
                 value = parse(text)
                 break

@@ -16,7 +16,7 @@ from transformers import ViTImageProcessor
 
 from hf_dropaut.errors import DropAutError
 
-from .batching import Batch
+from .batching import Batch, batch_labels
 from .cells import image_source, path_in
 from .pixel_grid import PixelGrid
 from .splits import Split
@@ -130,6 +130,7 @@ class ImageExamples:
 
     def __init__(self, split: Split, processor: Any, augmentation: Sequence[str] = ()) -> None:
         self.labels, self.decoded, self.processor = split.labels, decode_images(split), processor
+        self.class_count = split.class_count
         self.augmentation = [name for name in augmentation if name != "none"]
         self.grid = PixelGrid.of(self.decoded, processor)
 
@@ -143,4 +144,4 @@ class ImageExamples:
             with torch.random.fork_rng(devices=[]):
                 torch.default_generator.manual_seed(augmentation_seed)
                 pixels = torch.cat([transform(group) for group in pixels.split(_AUGMENTATION_GROUP)])
-        return {"pixel_values": pixels, "labels": torch.from_numpy(self.labels[indices])}
+        return {"pixel_values": pixels, "labels": batch_labels(self.labels[indices], self.class_count)}

@@ -9,10 +9,10 @@ from transformers import MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING, AutoImageProces
 
 from hf_dropaut.errors import DropAutError, brief
 
-from .formats import MAX_TEXT_CHARACTERS
 from .images import fit_image_processor, open_image
+from .records import MAX_TEXT_CHARACTERS
 from .splits import Split
-from .text import with_clean_up
+from .text import shortened, with_clean_up
 from .vocabulary import train_wordpiece
 
 DEFAULT_MAX_LENGTH = 512
@@ -74,10 +74,15 @@ def text_processor(
     return tokenizer
 
 
+def position_limit(config: Any) -> int | None:
+    limit = getattr(config, "max_position_embeddings", None)
+    if limit and "roberta" in config.model_type:  # its positions start after the padding id
+        return limit - config.pad_token_id - 1
+    return limit
+
+
 def token_limit(config: Any, wanted: int | None) -> int:
-    limit = getattr(config, "max_position_embeddings", None) or wanted or DEFAULT_MAX_LENGTH
-    if "roberta" in config.model_type:  # its positions start after the padding id
-        limit -= config.pad_token_id + 1
+    limit = position_limit(config) or wanted or DEFAULT_MAX_LENGTH
     if wanted and wanted > limit:
         raise DropAutError(f"--max_length {wanted} is over this model's limit of {limit} tokens. Use {limit} or less.")
     return wanted or min(limit, DEFAULT_MAX_LENGTH)
@@ -90,5 +95,7 @@ def encode(config: Any, processor: Any, inputs: Sequence[Sequence[Any]]) -> Any:
     texts = [["" if text is None else str(text).strip() for text in column] for column in inputs]
     if max(len(text) for column in texts for text in column) > MAX_TEXT_CHARACTERS:
         raise DropAutError(f"A text is over the limit of {MAX_TEXT_CHARACTERS:,} characters. Shorten it.")
-    limit = token_limit(config, None) if processor.model_max_length > MAX_TEXT_CHARACTERS else None  # if it states none
-    return processor(*texts, truncation=True, max_length=limit, padding=True, return_tensors="pt")
+    if processor.model_max_length > MAX_TEXT_CHARACTERS:  # it states no limit
+        processor.model_max_length = token_limit(config, None)
+    texts = [[shortened(processor, text) for text in column] for column in texts]
+    return processor(*texts, truncation=True, padding=True, return_tensors="pt")

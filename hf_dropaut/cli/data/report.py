@@ -12,7 +12,8 @@ from hf_dropaut.errors import brief, first_few
 from .batching import Examples
 from .columns import column_names, listed
 from .copies import mark_of
-from .formats import TABLE_SUFFIXES, format_of
+from .formats import TABLE_SUFFIXES
+from .records import format_of
 from .splits import Split, Splits
 
 SUSPICIOUS = 0.05  # the share of empty texts, or of held-out rows that are also in train, that gives a warning
@@ -34,6 +35,8 @@ def describe_reading(splits: Splits, examples: Mapping[str, Examples], limit: in
     unused = [name for name in column_names(splits.train.table) if name not in (*columns.inputs, *labels)]
     groups = {"input": columns.inputs, "label": labels, "unused": unused}
     yield "Columns: " + "; ".join(f"{role} {listed(names)}" for role, names in groups.items() if names)
+    if splits.train.table.is_numbered:
+        yield "No header names the columns, so they are numbered from 0. See --header."
     yield "Rows: " + "; ".join(f"{name} {rows_of(splits, name)}" for name in parts)
     if splits.classes:
         counts = [
@@ -75,8 +78,6 @@ def _could_be_data(name: str) -> bool:
 
 def _class_counts(splits: Splits) -> list[int]:
     labels = splits.train.labels
-    if labels.ndim == 2:
-        return labels.sum(0).astype(int).tolist()
     ids = np.concatenate([np.zeros(0, int), *labels]).astype(int) if labels.dtype == object else labels
     return np.bincount(ids, minlength=len(splits.classes)).tolist()
 

@@ -5,6 +5,10 @@ from typing import Any
 
 from hf_dropaut.errors import DropAutError, check_choice
 
+from .formats import CONLL, LINES, TABLE
+from .records import FileOptions
+
+TXT_FORMATS = (LINES, TABLE, CONLL)
 AUGMENTATIONS = ("flip", "shift", "crop", "rotate", "zoom", "erase")
 
 
@@ -24,14 +28,14 @@ def check_range(settings: object, low: float, high: float, *names: str) -> None:
 class DataSettings:
     dataset_name: str | None = flag(None, "A Hub id, or a folder of data files or of class folders of images.")
     dataset_config_name: str | None = flag(None, "The Hub data set's configuration.")
-    train_file: str | None = flag(None, "A CSV, TSV, JSON Lines or Parquet file, or a folder of class folders.")
+    train_file: str | None = flag(None, "A table, a CoNLL or text file, or a folder of class folders of images.")
     validation_file: str | None = flag(None, "Like --train_file. Without one, validation is carved from train.")
     test_file: str | None = flag(None, "Like --train_file. Without one, test is carved from train.")
     file_encoding: str = flag("utf-8-sig", "The encoding of text files.")
     text_column: str | None = flag(None, "Inferred when unambiguous, as are the other columns.")
     text_pair_column: str | None = flag(None, "The second text of a sentence pair.")
     image_column: str | None = flag(None, "A column of images, or of paths relative to the file.")
-    label_column: str | None = flag(None, "One class per row, as a word or a whole number.")
+    label_column: str | None = flag(None, "The column of labels, or of a language model's answers.")
     validation_fraction: float = flag(0.1, "The share of train that is carved for validation.")
     test_fraction: float = flag(0.1, "The share of train that is carved for test when there is no test split.")
     max_train_samples: int | None = flag(None, "Train on a stratified random sample of this size.")
@@ -43,6 +47,15 @@ class DataSettings:
     label_noise: float = flag(0.0, "For experiments: the share of train and validation labels to draw at random.")
     augmentation: list[str] | None = flag(None, f"Any of {', '.join(AUGMENTATIONS)}; or none.")
     split_copies: bool = flag(False, "Let copies of a row fall into different splits, which inflates the scores.")
+    header: str | None = flag(None, "yes or no: whether a table's first row names its columns. Else they are 0, 1, ...")
+    sheet: str | None = flag(None, "The sheet of a workbook.")
+    txt_format: str | None = flag(None, f"What a .txt file holds: {', '.join(TXT_FORMATS)}. Default: what it shows.")
+    tag_names: list[str] | None = flag(None, "The names of a tagger's tags 0, 1, 2 and so on, as in O B-PER I-PER.")
+
+    def file_options(self) -> FileOptions:
+        names = (self.text_column, self.text_pair_column, self.image_column, self.label_column)
+        header = None if self.header is None else self.header == "yes"
+        return FileOptions(self.file_encoding, header, self.sheet, self.txt_format, tuple(filter(None, names)))
 
     def check(self) -> None:
         if bool(self.dataset_name) == bool(self.train_file):
@@ -51,6 +64,8 @@ class DataSettings:
             )
         if self.image_column and (self.text_column or self.text_pair_column):
             raise DropAutError("--image_column and the text columns exclude each other. Give one kind.")
+        check_choice("--header", self.header or "yes", ("yes", "no"))
+        check_choice("--txt_format", self.txt_format or LINES, TXT_FORMATS)
         check_range(self, 0.0001, 0.5, "validation_fraction", "test_fraction")
         check_range(self, 1, float("inf"), "max_train_samples", "max_eval_samples", "max_test_samples")
         check_range(self, 0, 1, "label_noise")

@@ -10,7 +10,8 @@ from datasets import ClassLabel, Dataset, Features, Image
 from hf_dropaut.errors import DropAutError, brief
 
 from .files import IMAGE_SUFFIXES, Table, files_in, joined, read_table, visible
-from .formats import TABLE_SUFFIXES, TEXT_SUFFIXES, format_of
+from .formats import TABLE_SUFFIXES, TEXT_SUFFIXES
+from .records import ROW, FileOptions, format_of
 from .settings import DataSettings
 
 DIGITS = "sklearn:digits"
@@ -20,10 +21,20 @@ _SPLIT_NAMES = {"train": ("train", "training"), "validation": ("validation", "va
 def load_tables(settings: DataSettings) -> dict[str, Table]:
     tables = _named_tables(settings.dataset_name, settings) if settings.dataset_name else {}
     files = {"train": settings.train_file, "validation": settings.validation_file, "test": settings.test_file}
-    tables |= {split: read_table(Path(file), settings.file_encoding) for split, file in files.items() if file}
+    for split, file in files.items():
+        if file:
+            tables[split] = read_table(Path(file), _options(settings, tables))
     if "train" not in tables:
         raise DropAutError(f"{settings.dataset_name} has no train split. Name the file with --train_file.")
     return tables
+
+
+def _options(settings: DataSettings, earlier: dict[str, Table]) -> FileOptions:
+    """A held-out file has the columns of the training file, and may be too short to show it."""
+    options = settings.file_options()
+    if "train" not in earlier or options.columns:
+        return options
+    return replace(options, columns=tuple(name for name in earlier["train"].rows.column_names if name != ROW))
 
 
 def _named_tables(name: str, settings: DataSettings) -> dict[str, Table]:
@@ -31,13 +42,13 @@ def _named_tables(name: str, settings: DataSettings) -> dict[str, Table]:
         return {"train": Table(_digits(), name)}
     path = Path(name)
     if path.is_file():
-        return {"train": read_table(path, settings.file_encoding)}
+        return {"train": read_table(path, settings.file_options())}
     if (path / "dataset_dict.json").exists():
         return _tables_of(datasets.load_from_disk(name), name)
     if path.is_dir() and (parts := _parts_of(path)):
-        tables = {
-            split: replace(read_table(part, settings.file_encoding), split=split) for split, part in parts.items()
-        }
+        tables: dict[str, Table] = {}
+        for split, part in parts.items():
+            tables[split] = replace(read_table(part, _options(settings, tables)), split=split)
         return _noting(
             tables, [] if path in parts.values() else [entry for entry in visible(path) if entry not in parts.values()]
         )
@@ -62,7 +73,8 @@ def _named_tables(name: str, settings: DataSettings) -> dict[str, Table]:
         ) from error
     keys = {split: key for split, names in _SPLIT_NAMES.items() for key in shards if key in names}
     for split, key in keys.items() if is_text else ():
-        tables[split] = replace(joined([read_table(file, settings.file_encoding) for file in shards[key]]), split=key)
+        options = _options(settings, tables)
+        tables[split] = replace(joined([read_table(file, options) for file in shards[key]]), split=key)
     used = {file.resolve() for key in keys.values() for file in shards[key]}
     return _noting(tables, [file for file in files_in(path) if file.resolve() not in used] if used else [])
 

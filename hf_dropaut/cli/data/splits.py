@@ -33,6 +33,7 @@ class Split:
     columns: Columns
     indices: np.ndarray
     labels: np.ndarray
+    class_count: int = 0
 
     def __len__(self) -> int:
         return len(self.indices)
@@ -41,8 +42,8 @@ class Split:
         return replace(self, indices=self.indices[positions], labels=self.labels[positions])
 
     def inputs(self) -> Dataset:
-        """The input columns of these rows, with images left undecoded."""
-        rows = self.table.rows.select_columns(list(self.columns.inputs))
+        """The input columns of these rows, with images left undecoded, and a language model's answers."""
+        rows = self.table.rows.select_columns([*self.columns.inputs, *self.columns.answers])
         for name, feature in rows.features.items():
             if isinstance(feature, Image):
                 rows = rows.cast_column(name, Image(decode=False))
@@ -70,7 +71,8 @@ class Split:
     @cached_property
     def marks(self) -> np.ndarray:
         """A number for each row, which its copies share."""
-        return np.fromiter(map(mark_of, self.contents("Finding copies")), np.uint64, len(self))
+        inputs = (row[: len(self.columns.inputs)] for row in self.contents("Finding copies"))
+        return np.fromiter(map(mark_of, inputs), np.uint64, len(self))
 
 
 @dataclass(frozen=True)
@@ -165,7 +167,7 @@ def _given_split(table: Table | None, columns: Columns, classes: list[str], read
 
 
 def _whole(table: Table, columns: Columns, classes: list[str], reader: Reader) -> Split:
-    return Split(table, columns, np.arange(len(table.rows)), reader.labels(table, columns, classes))
+    return Split(table, columns, np.arange(len(table.rows)), reader.labels(table, columns, classes), len(classes))
 
 
 def strata(labels: np.ndarray) -> np.ndarray:

@@ -1,6 +1,7 @@
 """Tokenizers, and texts as dynamically padded batches."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,9 +13,13 @@ from transformers import PreTrainedTokenizerFast
 from hf_dropaut.batches import IGNORED_LABEL
 from hf_dropaut.errors import DropAutError
 
-from .batching import Batch
-from .files import MAX_TEXT_CHARACTERS
+from .batching import Batch, batch_labels
+from .records import MAX_TEXT_CHARACTERS
 from .splits import Split
+
+_SPARE_TOKENS = 128  # past the limit, so that a word or a tag that is cut in two cannot change the tokens before it
+_CHARACTERS_PER_TOKEN = 8  # more than most texts have
+_TEXTS_PER_BATCH = 64
 
 
 def clean_up() -> list[normalizers.Normalizer]:
@@ -34,6 +39,7 @@ def with_clean_up(tokenizer: Any) -> PreTrainedTokenizerFast:
         tokenizer_object=backend,
         model_input_names=tokenizer.model_input_names,
         padding_side=tokenizer.padding_side,
+        chat_template=tokenizer.chat_template,
         **tokenizer.special_tokens_map,
     )
 
@@ -53,20 +59,26 @@ def check_length(split: Split, position: int, texts: Sequence[str]) -> None:
         )
 
 
+def shortened(tokenizer: Any, text: str) -> str:
+    """A start of the text that fills the tokenizer's limit. Tokenizers work on all of a text before they cut it."""
+    wanted = tokenizer.model_max_length + _SPARE_TOKENS
+    size = _CHARACTERS_PER_TOKEN * wanted
+    while 2 * size < len(text) and tokenizer.truncation_side == "right":
+        if len(tokenizer(text[:size], add_special_tokens=False, verbose=False)["input_ids"]) >= wanted:
+            return text[:size]
+        size *= 2
+    return text
+
+
+def sizes_of(encoded: Any) -> dict[str, list[Any]]:
+    """The columns by which `TextExamples` groups its rows and counts those that were cut."""
+    return {"length": list(map(len, encoded["input_ids"])), "cut": [bool(row.overflowing) for row in encoded.encodings]}
+
+
 class TextExamples:
     """The split's rows, tokenised once into the `datasets` cache and cut to the tokenizer's `model_max_length`."""
 
     def __init__(self, split: Split, tokenizer: Any) -> None:
-        token_labels = self._token_labels  # not `self`, which the cache would try to hash
-
-        def encode(rows: dict[str, list[Any]], positions: list[int]) -> dict[str, Any]:
-            encoded = tokenizer(*_checked_texts(split, rows, positions), truncation=True, return_attention_mask=False)
-            sizes = {
-                "length": list(map(len, encoded["input_ids"])),
-                "cut": [bool(row.overflowing) for row in encoded.encodings],
-            }
-            return {**encoded, **sizes, **token_labels(encoded, rows[split.columns.inputs[0]], split.labels[positions])}
-
         rows = split.inputs()
         tokenizer.backend_tokenizer.no_truncation()  # left on by any earlier call, and it would change the cache key
         recipe = (
@@ -75,18 +87,20 @@ class TextExamples:
             tokenizer.model_max_length,
             tokenizer.model_input_names,
             type(self).__name__,
+            split.columns.is_chat and tokenizer.chat_template,
             split.columns.are_words and split.labels.tolist(),
         )
         encoded = rows.map(
-            encode,
+            partial(self._encode, split, tokenizer),
             batched=True,
-            batch_size=256,
+            batch_size=min(_TEXTS_PER_BATCH, split.table.batch_size),
             with_indices=True,
             remove_columns=rows.column_names,
             new_fingerprint=Hasher.hash(recipe),
             desc="Tokenising",
         )
         self.labels = split.labels
+        self.class_count = split.class_count
         self.lengths: np.ndarray | None = encoded.data["length"].to_numpy()
         self.rows = encoded.remove_columns(["length", "cut"]).with_format("arrow")
         self.tokenizer, self.cut = tokenizer, int(encoded.data["cut"].to_numpy().sum())
@@ -98,12 +112,19 @@ class TextExamples:
         padded = self.tokenizer.pad(rows, padding="max_length", max_length=width, return_attention_mask=True)
         batch = {name: torch.from_numpy(np.array(values, dtype=np.int64)) for name, values in padded.items()}
         if by_token is None:
-            return batch | {"labels": torch.from_numpy(self.labels[indices])}
+            return batch | {"labels": batch_labels(self.labels[indices], self.class_count)}
         labels = torch.full_like(batch["input_ids"], IGNORED_LABEL)
         labels[batch["attention_mask"].bool()] = torch.tensor(
             [label for row in by_token for label in row], dtype=torch.int64
         )
         return batch | {"labels": labels}
+
+    @classmethod
+    def _encode(cls, split: Split, tokenizer: Any, rows: dict[str, list[Any]], positions: list[int]) -> dict[str, Any]:
+        columns = [[shortened(tokenizer, text) for text in column] for column in _checked_texts(split, rows, positions)]
+        encoded = tokenizer(*columns, truncation=True, return_attention_mask=False)
+        labels = cls._token_labels(encoded, rows[split.columns.inputs[0]], split.labels[positions])
+        return {**encoded, **sizes_of(encoded), **labels}
 
     @staticmethod
     def _token_labels(encoded: Any, cells: list[Any], labels: np.ndarray) -> dict[str, Any]:

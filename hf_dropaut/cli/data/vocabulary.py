@@ -7,6 +7,7 @@ from functools import lru_cache
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, trainers
 from transformers import BertTokenizer
 
+from .chats import PLAIN_TEMPLATE_WORDS
 from .copies import mark_of
 from .progress import with_progress
 from .splits import Split
@@ -51,7 +52,8 @@ def _count_words(split: Split, *, clean: bool) -> tuple[Counter[str], Counter[st
     seen = set[int]()
     for position, texts in enumerate(split.contents("Counting words")):
         check_length(split, position, texts)
-        words = [word for text in texts for chunk in normalizer.normalize_str(text).split() for word in words_in(chunk)]
+        text = " ".join([*texts, PLAIN_TEMPLATE_WORDS] if split.columns.is_chat else texts)
+        words = [word for chunk in normalizer.normalize_str(text).split() for word in words_in(chunk)]
         uses.update(words)
         if (mark := mark_of(texts)) not in seen:
             seen.add(mark)

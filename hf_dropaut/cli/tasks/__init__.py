@@ -45,7 +45,9 @@ def infer_task(settings: DataSettings) -> Task:
             return False
 
     suitable = list(filter(suits, all_tasks().values()))
-    return suitable[0] if len(suitable) == 1 else task_named("classification")
+    task = suitable[0] if len(suitable) == 1 else task_named("classification")
+    task.check_inferred(table, settings)
+    return task
 
 
 def load_trained(name: str) -> tuple[Task, Any, Any]:

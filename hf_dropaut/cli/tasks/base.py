@@ -10,6 +10,7 @@ import transformers as tf
 from torch import Tensor, nn
 
 from hf_dropaut.errors import DropAutError
+from hf_dropaut.inference import mc_predict
 
 from ..data.batching import Batch, Examples
 from ..data.files import Table
@@ -52,6 +53,14 @@ CLASSIFIER_HEADS = {
 }
 
 
+def uncertainties(model: nn.Module, batch: Any, samples: int | None, mean: str) -> dict[str, Tensor]:
+    """What --samples adds to the predictions of classes."""
+    if samples is None:
+        return {}
+    sampled = mc_predict(model, batch, samples=samples, mean=mean)
+    return {"predictive_entropy": sampled.predictive_entropy, "mutual_information": sampled.mutual_information}
+
+
 class Task(ABC):
     name: str  # for --task
     noun: str  # what its model is called
@@ -62,6 +71,8 @@ class Task(ABC):
     loss_metric = "log_loss"  # the one among them that training lowers
     names_outputs = True  # whether the card lists `id2label`
     has_classes = False  # one class for each example, which scale vectors and Monte Carlo scores need
+    takes_pairs = True  # whether it can read a second text
+    writes_text = False
 
     @property
     def headline(self) -> str:
@@ -95,6 +106,9 @@ class Task(ABC):
         """Whether the data leave no doubt that they are for this task. Those that suit none are for classification."""
         return False
 
+    def check_inferred(self, table: Table, settings: DataSettings) -> None:  # noqa: B027
+        """Refuse data that were taken to be for this task, but might as well be for another."""
+
     def splits(self, settings: DataSettings, seed: int) -> Splits:
         return load_splits(settings, seed, self.reader)
 
@@ -127,9 +141,12 @@ class Task(ABC):
     def predict(
         self, model: Any, processor: Any, inputs: Sequence[Sequence[Any]], samples: int | None, mean: str
     ) -> Iterator[dict[str, Any]]:
-        """What `predict` gives for each row, with the answer first. `inputs` has one or two columns."""
+        """What `predict` gives for each row, with the answer first. `inputs` has one or two columns.
 
-    def usage(self, is_image: bool, pairs: bool) -> str:
+        `samples` adds uncertainties by Monte Carlo, and changes no other figure.
+        """
+
+    def usage(self, is_image: bool, pairs: bool, config: Any = None) -> str:
         """The arguments of a call of the pipeline, for the model card."""
         text = '{"text": "The first text.", "text_pair": "The second."}' if pairs else '"The text to classify."'
         return 'Image.new("RGB", (224, 224))' if is_image else f"{text}, truncation=True"

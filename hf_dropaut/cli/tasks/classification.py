@@ -11,12 +11,16 @@ from sklearn.metrics import accuracy_score, f1_score
 from torch import Tensor, nn
 
 from hf_dropaut.batches import class_scores, logits_of, run
+from hf_dropaut.errors import DropAutError
 from hf_dropaut.inference import mc_predict
 
 from ..data.batching import Batch
+from ..data.files import Table
+from ..data.labels import is_fraction, read_labels
 from ..data.processors import encode
+from ..data.settings import DataSettings
 from ..data.splits import Splits
-from .base import Metric, Task
+from .base import Metric, Task, uncertainties
 
 CALIBRATION_BINS = 15
 _COLUMNS = {"predictions": "int32", "references": "int32", "confidences": "float64", "losses": "float64"}
@@ -53,6 +57,17 @@ class Classification(Task):
     name, noun, verb = "classification", "classifier", "classify"
     metrics, has_classes = _METRICS, True
 
+    def check_inferred(self, table: Table, settings: DataSettings) -> None:
+        column = self.reader.columns(table, settings).label
+        if isinstance(table.rows.features[column], datasets.ClassLabel):
+            return
+        labels = read_labels(table, column)
+        for name in filter(is_fraction, labels.names):
+            raise DropAutError(
+                f"{labels.first_row(name)}: the label {name[:40]} is not a whole number. "
+                "Correct it, or say what the labels are with --task regression or --task classification."
+            )
+
     def configure(self, config: Any, splits: Splits) -> None:
         super().configure(config, splits)
         config.problem_type = "single_label_classification"
@@ -77,16 +92,13 @@ class Classification(Task):
         self, model: Any, processor: Any, inputs: Sequence[Sequence[Any]], samples: int | None, mean: str
     ) -> Iterator[dict[str, Any]]:
         batch = encode(model.config, processor, inputs)
-        if samples is None:
-            probabilities, extra = _scores(model, batch).detach().softmax(-1), {}
-        else:
-            extra = dict(vars(mc_predict(model, batch, samples=samples, mean=mean)))
-            probabilities = extra.pop("probabilities")
+        probabilities = _scores(model, batch).detach().softmax(-1)
+        extra = uncertainties(model, batch, samples, mean)
         for row, values in enumerate(probabilities.tolist()):
             by_label = {model.config.id2label.get(index, str(index)): value for index, value in enumerate(values)}
             label = max(by_label, key=by_label.__getitem__)
-            uncertainties = {key: float(value[row]) for key, value in extra.items()}
-            yield {"label": label, "score": by_label[label], **uncertainties, "probabilities": by_label}
+            figures = {key: float(value[row]) for key, value in extra.items()}
+            yield {"label": label, "score": by_label[label], **figures, "probabilities": by_label}
 
 
 def _scores(model: nn.Module, batch: Any) -> Tensor:

@@ -1,32 +1,33 @@
 """Any number of labels for each text or image."""
 
 import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
-from sklearn.metrics import f1_score
 from torch import Tensor, nn
 from torch.nn.functional import binary_cross_entropy_with_logits
 
 from hf_dropaut.batches import logits_of, run
 from hf_dropaut.errors import DropAutError, brief
-from hf_dropaut.inference import mc_predict
 
 from ..data.batching import Batch
 from ..data.cells import as_list
 from ..data.columns import Columns, column_names, find_column, infer_columns, sample_of
 from ..data.files import Table
-from ..data.labels import class_name
+from ..data.labels import class_name, is_fraction, number_in, plain
 from ..data.processors import encode
 from ..data.settings import DataSettings
 from ..data.splits import Reader, Splits
-from .base import Metric, Task
+from .base import Metric, Task, uncertainties
 
 PROBLEM = "multi_label_classification"
 _MARKS = {"0": 0, "0.0": 0, "false": 0, "1": 1, "1.0": 1, "true": 1}
+_BITS = 32
+_ROWS_UNPACKED = 256
 
 
 class _Sets(Reader):
@@ -51,32 +52,50 @@ class _Sets(Reader):
         if columns.more_labels:
             return [columns.label, *columns.more_labels]
         names = {name for row in _names(table, columns.label) for name in row}
-        for name in names:
-            if sum(other.casefold() == name.casefold() for other in names) > 1:
-                raise DropAutError(
-                    f"{table.origin}: the label {brief(name, 40)!r} also occurs in another case. Use one."
-                )
+        fractions = list(filter(is_fraction, names))
+        if fractions and all(0 <= float(name.replace(",", ".")) <= 1 for name in fractions):
+            raise DropAutError(
+                f"{table.origin}: the label {min(fractions)[:40]} looks like a probability. Write 0 or 1, or names."
+            )
+        names = names if fractions else set(map(plain, names))
+        spellings = Counter(name.casefold() for name in names)
+        for name in sorted(name for name in names if spellings[name.casefold()] > 1):
+            raise DropAutError(f"{table.origin}: the label {brief(name, 40)!r} also occurs in another case. Use one.")
         if len(names) < 2:
             raise DropAutError(
                 f"{table.origin}: column {columns.label!r} has fewer than two labels. Check --label_column."
             )
-        return sorted(names, key=lambda name: (int(name) if name.isdigit() else -1, name.casefold()))
+        return sorted(names, key=lambda name: (number_in(name), name.casefold()))
 
     def labels(self, table: Table, columns: Columns, classes: list[str]) -> np.ndarray:
-        targets, ids = np.zeros((len(table.rows), len(classes)), np.float32), {n: i for i, n in enumerate(classes)}
-        for position, column in enumerate((columns.label, *columns.more_labels) if columns.more_labels else ()):
-            for row, value in enumerate(table.values(column)):
-                if (mark := _mark(value)) is None:
-                    raise DropAutError(f"{table.where(row)}: {column!r} is {brief(value, 40)!r}. Write 0 or 1.")
-                targets[row, position] = mark
-        for row, names in enumerate(() if columns.more_labels else _names(table, columns.label)):
-            for name in set(names) - ids.keys():
-                raise DropAutError(
-                    f"{table.where(row)}: the label {brief(name, 40)!r} never occurs in the training data. "
-                    "Correct it, or add training examples of it."
-                )
-            targets[row, [ids[name] for name in names]] = 1
-        return targets
+        """The ids of each row's labels."""
+        rows = _marked(table, columns) if columns.more_labels else _listed(table, columns.label, classes)
+        return np.fromiter((np.array(sorted(ids), np.int32) for ids in rows), object, len(table.rows))
+
+
+def _marked(table: Table, columns: Columns) -> Iterator[set[int]]:
+    names = [columns.label, *columns.more_labels]
+    batches = table.rows.select_columns(names).iter(table.batch_size)
+    for row, values in enumerate(row for batch in batches for row in zip(*map(batch.get, names), strict=True)):
+        marks = list(map(_mark, values))
+        if None in marks:
+            position = marks.index(None)
+            raise DropAutError(
+                f"{table.where(row)}: {names[position]!r} is {brief(values[position], 40)!r}. Write 0 or 1."
+            )
+        yield {position for position, mark in enumerate(marks) if mark}
+
+
+def _listed(table: Table, column: str, classes: list[str]) -> Iterator[set[int]]:
+    ids = {name: index for index, name in enumerate(classes)}
+    for row, typed in enumerate(_names(table, column)):
+        names = [name if name in ids else plain(name) for name in typed]
+        for name in (name for name in names if name not in ids):
+            raise DropAutError(
+                f"{table.where(row)}: the label {brief(name, 40)!r} never occurs in the training data. "
+                "Correct it, or add training examples of it."
+            )
+        yield {ids[name] for name in names}
 
 
 def _mark(value: Any) -> int | None:
@@ -136,13 +155,17 @@ class MultiLabel(Task):
     def measure(self, model: nn.Module, batch: Batch, samples: int) -> Tensor:
         scores, targets = _scores(model, batch).cpu(), batch["labels"]
         losses = binary_cross_entropy_with_logits(scores, targets, reduction="none").mean(1, keepdim=True)
-        return torch.cat([losses, scores > 0, targets], 1)
+        size = torch.full_like(losses, scores.shape[1])
+        return torch.cat([losses.double(), size.double(), _packed(scores > 0), _packed(targets > 0)], 1)
 
     def summarise(self, rows: np.ndarray) -> dict[str, float]:
-        predicted, true = np.split(rows[:, 1:].astype(int), 2, axis=1)
+        size = int(rows[0, 1])
+        predicted, true = np.split(rows[:, 2:].astype(np.uint32), 2, axis=1)
+        hits = 2 * _counts(predicted & true, size)
+        totals = _counts(predicted, size) + _counts(true, size)
         return {
-            "f1": float(f1_score(true, predicted, average="micro", zero_division=0)),
-            "macro_f1": float(f1_score(true, predicted, average="macro", zero_division=0)),
+            "f1": float(hits.sum() / max(totals.sum(), 1)),
+            "macro_f1": float(np.mean(hits / np.maximum(totals, 1))),
             "exact_match": float((true == predicted).all(1).mean()),
             "log_loss": float(rows[:, 0].mean()),
         }
@@ -151,19 +174,34 @@ class MultiLabel(Task):
         self, model: Any, processor: Any, inputs: Sequence[Sequence[Any]], samples: int | None, mean: str
     ) -> Iterator[dict[str, Any]]:
         batch = encode(model.config, processor, inputs)
-        extra = {} if samples is None else dict(vars(mc_predict(model, batch, samples=samples, mean=mean)))
-        probabilities = extra.pop("probabilities") if extra else _scores(model, batch).sigmoid()
+        probabilities = _scores(model, batch).sigmoid()
+        extra = uncertainties(model, batch, samples, mean)
         for row, values in enumerate(probabilities.tolist()):
             by_label = {model.config.id2label[index]: value for index, value in enumerate(values)}
-            uncertainties = {key: float(value[row]) for key, value in extra.items()}
+            figures = {key: float(value[row]) for key, value in extra.items()}
             yield {
                 "labels": [name for name, p in by_label.items() if p > 0.5],
-                **uncertainties,
+                **figures,
                 "probabilities": by_label,
             }
 
-    def usage(self, is_image: bool, pairs: bool) -> str:
+    def usage(self, is_image: bool, pairs: bool, config: Any = None) -> str:
         return super().usage(is_image, pairs) + ", top_k=None" * (not is_image)
+
+
+def _packed(marks: Tensor) -> Tensor:
+    """Each row's marks as the bits of a few numbers, since a row is kept for every example that is scored."""
+    padded = np.pad(marks.numpy(), ((0, 0), (0, -marks.shape[1] % _BITS)))
+    return torch.from_numpy(np.packbits(padded, axis=1).view(np.uint32).astype(np.float64))
+
+
+def _counts(packed: np.ndarray, size: int) -> np.ndarray:
+    """How many rows have each label."""
+    counts = np.zeros(size, np.int64)
+    for start in range(0, len(packed), _ROWS_UNPACKED):
+        bits = np.ascontiguousarray(packed[start : start + _ROWS_UNPACKED]).view(np.uint8)
+        counts += np.unpackbits(bits, axis=1, count=size).sum(0, dtype=np.int64)
+    return counts
 
 
 def _scores(model: nn.Module, batch: Any) -> Tensor:

@@ -4,6 +4,7 @@ The model trains on standardised targets, so that prices and probabilities need 
 the deviation are folded into its last layer at the end. Until then its config holds them.
 """
 
+import math
 import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -19,8 +20,9 @@ from hf_dropaut.inference.monte_carlo import sampled_logits
 
 from ..data.batching import Batch
 from ..data.cells import as_number
-from ..data.columns import Columns, sample_of
+from ..data.columns import Columns, repeats, sample_of
 from ..data.files import Table
+from ..data.labels import is_fraction
 from ..data.processors import encode
 from ..data.settings import DataSettings
 from ..data.splits import Reader, Splits
@@ -66,6 +68,20 @@ class Regression(Task):
         numbers = [as_number(cell) for cell in cells if cell not in (None, "")]
         return len(set(numbers)) > 2 and sum(number % 1 != 0 for number in numbers) > max(1, len(numbers) / 10)
 
+    def check_inferred(self, table: Table, settings: DataSettings) -> None:
+        """A few values, one of them in two spellings, may be the numbers of sections or of versions."""
+        column = self.reader.columns(table, settings).label
+        if not repeats(sample_of(table)[column]):
+            return
+        spellings: dict[float, str] = {}
+        for row, cell in enumerate(table.values(column)):
+            text = str(cell).strip().replace(",", ".")
+            if is_fraction(text) and (other := spellings.setdefault(float(text), text)) != text:
+                raise DropAutError(
+                    f"{table.where(row)}: the labels {text[:40]} and {other[:40]} are two classes, but one number. "
+                    "Say which is meant with --task classification or --task regression."
+                )
+
     def configure(self, config: Any, splits: Splits) -> None:
         if not self.recognises(config):  # a head that has been trained already has its scale
             targets = splits.train.labels.astype(np.float64)
@@ -74,7 +90,7 @@ class Regression(Task):
 
     @torch.no_grad()
     def finish(self, model: Any) -> None:
-        head = [layer for layer in model.modules() if isinstance(layer, nn.Linear) and layer.out_features == 1][-1]
+        head = _head(model)
         mean, deviation = _scale(model)
         head.weight.mul_(deviation)
         if head.bias is not None:
@@ -82,11 +98,11 @@ class Regression(Task):
         vars(model.config).pop("target_scale", None)
 
     def loss(self, model: nn.Module, batch: Batch, smoothing: float) -> Tensor:
-        values = _values(model, logits_of(run(model, batch)[0]))
+        values = _predicted(model, batch)
         return ((values - batch["labels"].to(values.device)) / _scale(model)[1]).square().mean()
 
     def measure(self, model: nn.Module, batch: Batch, samples: int) -> Tensor:
-        return torch.stack([_values(model, logits_of(run(model, batch)[0])).cpu(), batch["labels"]], 1).double()
+        return torch.stack([_predicted(model, batch).cpu(), batch["labels"]], 1).double()
 
     def summarise(self, rows: np.ndarray) -> dict[str, float]:
         errors = rows[:, 0] - rows[:, 1]
@@ -107,28 +123,49 @@ class Regression(Task):
         self, model: Any, processor: Any, inputs: Sequence[Sequence[Any]], samples: int | None, mean: str
     ) -> Iterator[dict[str, Any]]:
         batch = encode(model.config, processor, inputs)
+        values = _predicted(model, batch).tolist()
         if samples is None:
-            yield from ({"value": value} for value in _values(model, logits_of(run(model, batch)[0])).tolist())
+            yield from ({"value": value} for value in values)
             return
-        values = torch.stack([_values(model, logits) for logits in sampled_logits(model, batch, samples)])
-        for value, deviation in zip(values.mean(0).tolist(), values.std(0, correction=0).tolist(), strict=True):
+        sampled = torch.stack([_values(model, logits) for logits in sampled_logits(model, batch, samples)])
+        for value, deviation in zip(values, sampled.std(0, correction=0).tolist(), strict=True):
             yield {"value": value, "standard_deviation": deviation}
 
-    def usage(self, is_image: bool, pairs: bool) -> str:
+    def usage(self, is_image: bool, pairs: bool, config: Any = None) -> str:
         return super().usage(is_image, pairs) + ', function_to_apply="none"'
+
+
+def _head(model: nn.Module) -> nn.Linear:
+    heads = [layer for layer in model.modules() if isinstance(layer, nn.Linear) and layer.out_features == 1]
+    if not heads:
+        raise DropAutError("This model does not end in a linear layer, which regression needs. Choose another.")
+    return heads[-1]
 
 
 def _scale(model: nn.Module) -> tuple[float, float]:
     """A last layer without a bias, such as GPT-2's, could not take the mean in."""
     inner: Any = unwrap(model)
-    mean, deviation = getattr(inner.config, "target_scale", (0.0, 1.0))
-    is_unbiased = getattr(getattr(inner, "score", None), "bias", True) is None
-    return (0.0, (mean**2 + deviation**2) ** 0.5) if is_unbiased else (mean, deviation)
+    if not hasattr(inner.config, "target_scale"):
+        return 0.0, 1.0
+    mean, deviation = inner.config.target_scale
+    return (0.0, math.hypot(mean, deviation)) if _head(inner).bias is None else (mean, deviation)
+
+
+def _in_full_precision(head: Any, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
+    """In bf16, the numbers near 250,000 are 1,024 apart."""
+    with torch.autocast(output.device.type, enabled=False):
+        bias = None if head.bias is None else head.bias.float()
+        return nn.functional.linear(inputs[0].float(), head.weight.float(), bias)
 
 
 def _values(model: nn.Module, logits: Tensor) -> Tensor:
     mean, deviation = _scale(model)
     return logits[:, 0].float() * deviation + mean
+
+
+def _predicted(model: nn.Module, batch: Any) -> Tensor:
+    with _head(model).register_forward_hook(_in_full_precision, prepend=True):
+        return _values(model, logits_of(run(model, batch)[0]))
 
 
 TASK = Regression()

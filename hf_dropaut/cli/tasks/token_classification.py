@@ -1,7 +1,7 @@
 """One tag for each word, as in named-entity recognition. A word's first token stands for it."""
 
 import itertools
-import re
+import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -14,17 +14,18 @@ from torch.nn.functional import cross_entropy
 
 from hf_dropaut.batches import IGNORED_LABEL, logits_of, run
 from hf_dropaut.errors import DropAutError, brief
-from hf_dropaut.inference import mc_predict
 
 from ..data.batching import Batch, Examples
 from ..data.cells import as_list, as_words
-from ..data.columns import Columns, column_names, find_column, listed, sample_of
+from ..data.columns import Columns, column_names, find_column, header_advice, listed, sample_of
 from ..data.files import Table
+from ..data.labels import number_in
 from ..data.processors import encode
 from ..data.settings import DataSettings
 from ..data.splits import Reader, Split, Splits
 from ..data.text import TextExamples
-from .base import Head, Metric, Task
+from .base import Head, Metric, Task, uncertainties
+from .entities import OUTSIDE, entities, spans
 
 _WORDS, _TAGS = ("tokens", "words", "text", "sentence"), ("ner_tags", "labels", "label", "tags")
 
@@ -42,11 +43,17 @@ class _Tags(Reader):
         if not (words and tags):
             raise DropAutError(
                 f"{table.origin}: cannot tell the words and the tags among {listed(column_names(table))}. "
-                "Name them with --text_column and --label_column."
+                f"Name them with --text_column and --label_column.{header_advice(table)}"
             )
-        return Columns(find_column(table, tags), (find_column(table, words),), is_image=False, are_words=True)
+        names = tuple(" ".join(settings.tag_names or ()).replace(",", " ").split())
+        if len(set(names)) < len(names):
+            raise DropAutError("--tag_names has a name twice. Give each tag its own.")
+        inputs = (find_column(table, words),)
+        return Columns(find_column(table, tags), inputs, is_image=False, are_words=True, tag_names=names)
 
     def classes(self, table: Table, columns: Columns) -> list[str]:
+        if columns.tag_names:
+            return list(columns.tag_names)
         feature = table.rows.features[columns.label]
         if isinstance(named := getattr(feature, "feature", None), ClassLabel):
             return list(named.names)
@@ -55,10 +62,12 @@ class _Tags(Reader):
             raise DropAutError(
                 f"{table.origin}: column {columns.label!r} has fewer than two tags. Check --label_column."
             )
-        return sorted(names, key=lambda name: (name != "O", int(name) if name.isdigit() else -1, name[2:], name))
+        return sorted(names, key=lambda name: (name != OUTSIDE, number_in(name), name[2:], name))
 
     def labels(self, table: Table, columns: Columns, classes: list[str]) -> np.ndarray:
         ids, feature = {name: index for index, name in enumerate(classes)}, table.rows.features[columns.label]
+        ids = {str(number): number for number in range(len(columns.tag_names))} | ids
+        remedy = "is not among --tag_names" if columns.tag_names else "never occurs in the training data"
         labels = np.empty(len(table.rows), object)
         for row, (text, value) in enumerate(
             zip(table.values(columns.inputs[0]), table.values(columns.label), strict=True)
@@ -70,7 +79,7 @@ class _Tags(Reader):
                 )
             for tag in set(tags) - ids.keys():
                 raise DropAutError(
-                    f"{table.where(row)}: the tag {brief(tag, 40)!r} never occurs in the training data. "
+                    f"{table.where(row)}: the tag {brief(tag, 40)!r} {remedy}. "
                     "Correct it, or add training examples of it."
                 )
             labels[row] = np.array([ids[tag] for tag in tags], np.int32)
@@ -80,8 +89,9 @@ class _Tags(Reader):
 def _first_tokens(encoding: Any, words: Sequence[str]) -> list[int | None]:
     """For the words joined by spaces. None for a word that has no token, as past the length limit."""
     starts = itertools.accumulate((len(word) + 1 for word in words), initial=0)
+    end = max((stop for _, stop in encoding.offsets), default=0)
     tokens = (
-        (encoding.char_to_token(start + i) for i in range(len(word)))
+        (encoding.char_to_token(position) for position in range(start, min(start + len(word), end)))
         for start, word in zip(starts, words, strict=False)
     )
     return [next((token for token in found if token is not None), None) for found in tokens]
@@ -97,22 +107,9 @@ class _Examples(TextExamples):
         return {"labels": rows}
 
 
-def spans(tags: Sequence[str]) -> set[tuple[int, int, str]]:
-    """The entities in BIO or BIOES tags, as CoNLL's script reads them. Any other tag is an entity of one word."""
-    found: list[tuple[int, int, str]] = []
-    is_open = False
-    for position, tag in enumerate(tags):
-        mark, kind = (tag[0], tag[2:]) if re.match("[BIESLU]-", tag) else ("S", tag)
-        if is_open and mark in "IEL" and found[-1][2] == kind:
-            found[-1] = (found[-1][0], position, kind)
-        elif tag != "O":
-            found.append((position, position, kind))
-        is_open = mark in "BI"
-    return set(found)
-
-
 class TokenClassification(Task):
     name, noun, verb, reader = "token-classification", "token classifier", "tag", _Tags()
+    takes_pairs = False
     heads = {
         "texts": Head(
             tf.AutoModelForTokenClassification,
@@ -139,6 +136,15 @@ class TokenClassification(Task):
     def configure(self, config: Any, splits: Splits) -> None:
         super().configure(config, splits)
         config.problem_type = None
+        vars(config).pop("outside_tag", None)
+        if all(name.removeprefix("-").isdecimal() for name in splits.classes):
+            counts = np.bincount(np.concatenate(list(splits.train.labels)), minlength=1)
+            config.outside_tag = splits.classes[counts.argmax()]
+            warnings.warn(
+                f"The tags are numbers, so entities are scored word by word, and the most common tag, "
+                f"{config.outside_tag}, is taken for no entity. Name them in order, as in --tag_names O B-PER I-PER.",
+                stacklevel=2,
+            )
 
     def examples(self, split: Split, processor: Any, augmentation: Sequence[str]) -> Examples:
         return _Examples(split, processor)
@@ -154,7 +160,8 @@ class TokenClassification(Task):
         for scores, labels in zip(_scores(model, batch).cpu(), batch["labels"], strict=True):
             scores, labels = scores[labels != IGNORED_LABEL], labels[labels != IGNORED_LABEL]
             found, true = (
-                spans([model.config.id2label[i] for i in ids.tolist()]) for ids in (scores.argmax(-1), labels)
+                spans([model.config.id2label[i] for i in ids.tolist()], _outside(model.config))
+                for ids in (scores.argmax(-1), labels)
             )
             loss, correct = cross_entropy(scores, labels, reduction="sum"), (scores.argmax(-1) == labels).sum()
             rows.append([float(loss), int(correct), len(labels), len(found & true), len(found), len(true)])
@@ -175,18 +182,24 @@ class TokenClassification(Task):
     ) -> Iterator[dict[str, Any]]:
         texts = list(map(as_words, inputs[0]))
         batch = encode(model.config, processor, [list(map(" ".join, texts))])
-        extra = {} if samples is None else dict(vars(mc_predict(model, batch, samples=samples, mean=mean)))
-        best = (extra.pop("probabilities") if extra else _scores(model, batch).softmax(-1)).max(-1)
-        for row, words in enumerate(texts):
+        best = _scores(model, batch).softmax(-1).max(-1)
+        figures = {"scores": best.values} | uncertainties(model, batch, samples, mean)
+        for row, (cell, words) in enumerate(zip(inputs[0], texts, strict=True)):
+            by_token = {"tags": [model.config.id2label[index] for index in best.indices[row].tolist()]}
+            by_token |= {name: values[row].tolist() for name, values in figures.items()}
             tokens = _first_tokens(batch.encodings[row], words)
-            figures = {"tags": [model.config.id2label[index] for index in best.indices[row].tolist()]}
-            figures |= {name: values[row].tolist() for name, values in ({"scores": best.values} | extra).items()}
-            yield {name: [None if t is None else values[t] for t in tokens] for name, values in figures.items()} | {
-                "words": words
-            }
+            by_word = {name: [None if t is None else values[t] for t in tokens] for name, values in by_token.items()}
+            text = str(cell or "") if as_list(cell) is None else " ".join(words)
+            found = entities(text, words, by_word["tags"], by_word["scores"], _outside(model.config))
+            yield by_word | {"words": words, "entities": found}
 
-    def usage(self, is_image: bool, pairs: bool) -> str:
+    def usage(self, is_image: bool, pairs: bool, config: Any = None) -> str:
         return '"The text to tag."'
+
+
+def _outside(config: Any) -> str:
+    """The tag of a word that is in no entity."""
+    return getattr(config, "outside_tag", OUTSIDE)
 
 
 def _scores(model: nn.Module, batch: Any) -> Tensor:

@@ -9,6 +9,7 @@ from accelerate import PartialState
 from hf_dropaut.batches import eval_mode
 
 from ..data.batching import Examples, load_batches, ordered_batches
+from ..data.progress import with_progress
 from ..tasks import Task, classification
 
 
@@ -28,8 +29,9 @@ def score(
     """
     state = PartialState()
     batches = ordered_batches(examples, batch_size, indices)[state.process_index :: state.num_processes]
+    loader = load_batches(examples, batches, workers=workers)
     rows = []
     with torch.no_grad(), eval_mode(model):
-        for batch in load_batches(examples, batches, workers=workers):
+        for batch in with_progress(loader, "Scoring", len(batches), "batch") if state.is_main_process else loader:
             rows += task.measure(model, batch, samples).tolist()
     return task.summarise(np.array(gather_object(rows)))

@@ -15,6 +15,7 @@ from hf_dropaut.patching.configs import PatchedConfig, read_record
 from hf_dropaut.patching.patch import patch_model
 
 from ..data.batching import Examples
+from ..data.ignored_flags import check_data_flags
 from ..data.processors import image_processor, loading, text_processor
 from ..data.settings import DataSettings
 from ..data.splits import Splits, with_validation_in_train
@@ -54,10 +55,12 @@ def set_up(settings: TrainSettings) -> Setup:
     task, source, reading = task_of(settings), settings.only(ModelSettings), settings.only(DataSettings)
     config, splits, name = _build_config(source), task.splits(reading, settings.seed), source.model_name_or_path
     task.head(config, splits.train.columns.is_image)
+    checkpoint = find_checkpoint(settings.resume_from_checkpoint, Path(settings.output_dir or ""))
+    if not checkpoint:  # a run goes on with the flags that it began with
+        check_data_flags(reading, splits, task.name, is_pretrained=bool(name))
     if splits.train.columns.is_image:
         processor = image_processor(name, config, splits.train, normalize=not reading.no_image_normalization)
     else:
-        checkpoint = find_checkpoint(settings.resume_from_checkpoint, Path(settings.output_dir or ""))
         processor = text_processor(
             name, config, splits.train, clean=reading.clean_text, max_length=reading.max_length, checkpoint=checkpoint
         )
