@@ -19,8 +19,6 @@ from task_data import TASKS, write_task
 
 FLAGS = (
     *TEXT_FLAGS,
-    "--num_train_epochs",
-    12,
     "--learning_rate",
     2e-3,
     "--config_overrides",
@@ -40,7 +38,8 @@ def predicted(capsys, folder, *words):
 def runs(tmp_path_factory):
     folder = tmp_path_factory.mktemp("tasks")
     for name in TASKS:
-        train(folder / name, *FLAGS, "--train_file", write_task(folder, name))
+        epochs = 24 if name == "regression" else 12
+        train(folder / name, *FLAGS, "--num_train_epochs", epochs, "--train_file", write_task(folder, name))
     return folder
 
 
@@ -179,7 +178,7 @@ def test_lora_changes_the_linear_layers_and_leaves_a_whole_model(runs, text_run,
     assert before.keys() == after.keys()
     assert "bert.encoder.layer.0.attention.self.query.weight" in changed
     assert not {"bert.embeddings.word_embeddings.weight", "bert.encoder.layer.0.attention.self.query.bias"} & changed
-    assert ("classifier.bias" in changed) == (name != "causal-lm")
+    assert ("classifier.weight" in changed) == (name != "causal-lm")
     assert cli("export", tmp_path / "run", tmp_path / "plain") == 0
     assert predicted(capsys, tmp_path / "plain", "red fox") == predicted(capsys, tmp_path / "run", "red fox")
 
