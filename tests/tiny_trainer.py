@@ -31,7 +31,9 @@ def steered(trainer, **options):
 
 
 def as_if_pretrained(model):
-    for name, parameter in model.named_parameters():
-        if "norm" in name.lower():
-            parameter.data += 0.05 * torch.randn_like(parameter)
+    """Training gives a weight matrix a few strong directions."""
+    for layer in model.modules():
+        if isinstance(layer, torch.nn.Linear):
+            rows, columns = layer.weight.shape
+            layer.weight.data += 0.5 * layer.weight.data.std() * torch.randn(rows, 1) * torch.randn(columns)
     return model

@@ -4,6 +4,7 @@ import timm
 import torch
 from transformers import AutoConfig, AutoModelForImageClassification, AutoModelForSequenceClassification
 
+import hf_dropaut as hd
 from hf_dropaut.batches import logits_of, run
 from hf_dropaut.layers import named_layers
 

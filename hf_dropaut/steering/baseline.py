@@ -12,6 +12,7 @@ from statistics import fmean, stdev
 
 LEAST_MISMATCH = 0.1  # of the smaller loss. An untrained model's two losses differ by less, or by chance:
 CHANCE = 4.0  # in standard deviations of one step's loss
+MOST_MISSED = 0.5  # of the training loss's fall. With more, dropout could hardly close a gap that it opens.
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,12 @@ def fit_baseline(
     gaps = [held_out - train / scale for train, held_out in late]
     error = (stdev(gaps) if len(gaps) > 2 else noise / scale) / math.sqrt(len(gaps))
     # The model's own dropout also raises the training loss. That is part of the signal, so it stays in.
-    return Baseline(scale, max(fmean(gaps) - error, -penalty))
+    gap = max(fmean(gaps) - error, -penalty)
+    train = fmean(pair[0] for pair in late) / scale
+    fall = fmean(opening[:2] or [0.0]) / scale - train
+    # A harder set gets only a share of what the model learns, so its gap goes on growing as the loss falls.
+    missed = min(gap / fall, MOST_MISSED) if gap > 0 and fall > 2 * noise / scale and opening else 0.0
+    return Baseline(scale / (1 - missed), gap + missed * train)
 
 
 def _are_mismatched(train: float, held_out: float, noise: float) -> bool:

@@ -3,35 +3,49 @@
 A name says little: a new model may have a pretrained one's config, and `load_state_dict` leaves no name at all.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
 from ..sites.modules import is_weighted, walk
 
-_SAMPLED = 12  # layers of each sort
+_SAMPLED = 16  # layers of each sort
 _SIDES = (16, 256)  # the least and the most rows or columns of a matrix that is looked at
 _LEAST_SPREAD = 0.005  # of a trained norm's gains, which all start equal
-_LEAST_SPIKE = 1.3  # a trained matrix's largest singular value, over that of random entries
+_LEAST_SPIKE = 1.2  # a trained matrix's largest singular value, over that of random entries
 
 
 @torch.no_grad()
 def is_pretrained(model: nn.Module) -> bool:
-    """Whether any part of the model has been trained. If no weight can be read, a name to load it by decides."""
+    """Whether any part of the model has been trained.
+
+    Quantised or sharded matrices cannot be read. Then the norms tell, or else a name that the model was loaded by.
+    """
     modules = [module for _, module in walk(model)]
-    gains = [gain for gain in _weights([m for m in modules if "Norm" in type(m).__name__]) if gain.numel() > 1]
-    matrices = [weight.flatten(1) for weight in _weights(list(filter(is_weighted, modules))) if weight.ndim > 1]
-    if not (gains or matrices):
-        return any(getattr(module, "name_or_path", "") for module in modules)
-    return any(gain.float().std() > _LEAST_SPREAD for gain in gains) or any(map(_has_spike, matrices))
+    layers = list(filter(is_weighted, modules))
+    matrices = [weight.flatten(1) for weight in _weights(layers) if weight.ndim > 1]
+    if any(map(_has_spike, matrices)):
+        return True
+    norms = [module for module in modules if "Norm" in type(module).__name__]
+    gains = [gain for gain in _weights(norms) if gain.numel() > 1]
+    has_moved_norms = any(gain.float().std() > _LEAST_SPREAD for gain in gains)
+    has_name = any(getattr(module, "name_or_path", "") for module in modules)
+    if 2 * len(matrices) > min(len(layers), _SAMPLED):
+        return has_moved_norms and has_name
+    return has_moved_norms if gains else has_name
 
 
 def _weights(modules: list[nn.Module]) -> list[Tensor]:
     """This process's part of some of their weights, where those are plain numbers."""
     weights = []
-    for module in modules[:: max(1, len(modules) // _SAMPLED)]:
-        weight = dict(module.named_parameters(recurse=False)).get("weight")
-        weight = getattr(weight, "to_local", lambda weight=weight: weight)()
-        if type(weight) in (Tensor, nn.Parameter) and weight.is_floating_point() and not weight.is_meta:
+    count = min(len(modules), _SAMPLED)
+    for module in (modules[index * len(modules) // count] for index in range(count)):
+        weight: Any = dict(module.named_parameters(recurse=False)).get("weight")
+        if hasattr(weight, "to_local"):
+            weight = weight.to_local()
+        is_plain = type(weight) in (Tensor, nn.Parameter) and not weight.is_meta
+        if is_plain and weight.is_floating_point() and weight.element_size() > 1:
             weights.append(weight)
     return weights
 

@@ -118,7 +118,7 @@ class TrainerRun:
         """None for the short step that ends an epoch, whose loss may not compare."""
         loss = self.losses.of_last_step()
         is_short = self._short_step_interval and step % self._short_step_interval == 0
-        return None if is_short and step < self.total_steps else loss
+        return None if is_short else loss
 
     def held_out_loss(self, number: int) -> Tensor:
         """One whole step's worth, by the path that `Trainer.training_step` takes."""

@@ -121,6 +121,7 @@ def test_plain_export(name):
 
 
 @every_architecture
+@pytest.mark.usefixtures("any_gain_is_kept")
 def test_the_head_is_fitted_from_one_pass_over_the_data(name):
     model, batches, passes = build(name), [batch_of(name)] * 3, []
     model.register_forward_hook(lambda *_: passes.append(1))

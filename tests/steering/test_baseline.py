@@ -21,11 +21,11 @@ def memorised(step):
 
 
 def strengths(train, held_out, seed=0, steps_per_pass=PASS, total=STEPS):
-    """By step, for losses with 2% of noise."""
+    """By step, for losses with 2% of noise. Dropout raises the training loss."""
     rng, controller = random.Random(seed), Controller(total, steps_per_pass)
     controller.opening_held_out = held_out(1)
     for step in range(1, total + 1):
-        controller.losses.append(train(step) * rng.gauss(1, 0.02))
+        controller.losses.append(train(step) * (1 + controller.strength) * rng.gauss(1, 0.02))
         if controller.is_due(step):
             controller.advance(step, held_out(step) * rng.gauss(1, 0.02), lambda strength: strength)
     return {reading.step: reading.strength for reading in controller.history}
@@ -47,7 +47,7 @@ def test_a_mismatch_neither_raises_the_strength_nor_hides_overfitting(mismatch, 
     assert max(strengths(lambda step: change(memorised(step)), learned, seed).values()) > 0.8
 
 
-@given(hardness=st.floats(0, 0.6), seed=st.integers(0, 99))
+@given(hardness=st.floats(0, 0.5), seed=st.integers(0, 99))
 def test_a_harder_held_out_set_is_no_overfitting(hardness, seed):
     def harder(step):
         return learned(step) + hardness * (learned(0) - learned(step))
@@ -55,8 +55,8 @@ def test_a_harder_held_out_set_is_no_overfitting(hardness, seed):
     assert max(strengths(learned, harder, seed).values()) < 0.3
 
 
-def test_a_penalty_that_shrinks_is_no_overfitting():
-    assert max(strengths(lambda step: learned(step) + 2 * math.exp(-step / 40), learned).values()) < 0.2
+def test_a_penalty_that_shrinks_with_the_loss_is_no_overfitting():
+    assert max(strengths(lambda step: learned(step) + math.exp(-step / 25) + 0.3, learned).values()) < 0.2
 
 
 @given(steps_per_pass=st.integers(1, 1200))

@@ -24,7 +24,7 @@ def test_rows_of_yes_and_no_have_checksums_of_their_own():
 
 
 def found_pass(batches):
-    watcher = RepeatWatcher(model := nn.Linear(4, 2))
+    watcher = RepeatWatcher(model := nn.Sequential(nn.Linear(4, 2)))
     for step, batch in enumerate(batches, 1):
         model(batch), model(batch)  # a second pass within a step is no repeat
         watcher.end_step(step)
@@ -46,8 +46,8 @@ def test_fresh_rows_have_no_second_pass():
 
 
 NEW = {
-    "bert": lambda: build("bert"),
-    "vit": lambda: build("vit"),
+    "bert": lambda: tiny_model("bert"),
+    "vit": lambda: tiny_model("vit"),
     "llama": lambda: tiny_model("llama"),
     "gpt2": lambda: tiny_model("gpt2"),
     "resnet": lambda: timm.create_model("resnet10t"),
@@ -64,7 +64,7 @@ def test_a_new_model_is_not_pretrained_whatever_its_name(name):
 
 def test_trained_weights_are_pretrained_without_a_name_or_a_norm():
     model, x = nn.Sequential(nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 4)), torch.randn(256, 64)
-    optimizer = torch.optim.Adam(model.parameters(), 1e-2)
+    optimizer = torch.optim.SGD(model.parameters(), 0.5, 0.9)
     for _ in range(60):
         optimizer.zero_grad()
         nn.functional.cross_entropy(model(x), x[:, :4].argmax(1)).backward()

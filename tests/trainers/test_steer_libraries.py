@@ -89,8 +89,9 @@ def test_dpo_has_a_quiet_reference(tmp_path):
             changed[torch.is_grad_enabled()].append(bool((output == 0).any()))
 
     class Watch(tf.TrainerCallback):
-        def on_train_begin(self, *args, **_):
-            trainer.model.get_base_model().model.layers[0].mlp.register_forward_hook(watch)
+        def on_step_begin(self, args, state, control, **_):
+            if state.global_step == 30:
+                trainer.model.get_base_model().model.layers[0].mlp.register_forward_hook(watch)
 
     trainer.add_callback(Watch())
     trainer.train()
@@ -153,7 +154,7 @@ def test_several_data_sets_with_a_loss_each(tmp_path):
     arguments = SentenceTransformerTrainingArguments(str(tmp_path / "run"), **QUIET | {"max_steps": 6})
     losses = {name: MultipleNegativesRankingLoss(model) for name in ("a", "bb")}
     trainer = SentenceTransformerTrainer(model, arguments, DatasetDict(pairs(0)), loss=losses)
-    steering = hd.steer(trainer, held_out=pairs(10), every=1)
+    steering = hd.steer(trainer, held_out=pairs(10), every=1, kinds=["element"])
     trainer.train()
     assert "32 held-out examples" in steering.summary()
     assert all(reading.held_out_loss > 0 for reading in steering.history)

@@ -224,11 +224,12 @@ def test_held_out_batches_are_grouped_by_length_as_training_batches_are(tmp_path
         return [row | {"input_ids": row["input_ids"][: 2 + 6 * (i % 2)]} for i, row in enumerate(rows(count, seed))]
 
     def collate(batch):
-        return tf.default_data_collator(batch)  # it cannot pad
+        is_even.append(len({len(row["input_ids"]) for row in batch}) == 1)
+        return tf.default_data_collator([row | {"input_ids": row["input_ids"][:2]} for row in batch])
 
-    parts = {"train_dataset": texts(32, 0), "eval_dataset": texts(32, 1), "data_collator": collate}
-    trainer = trainer_of(tmp_path, parts=parts, max_steps=4, train_sampling_strategy="group_by_length")
-    assert len(steered(trainer, every=1).history) == 4
+    is_even, parts = [], {"train_dataset": texts(256, 0), "eval_dataset": texts(256, 1), "data_collator": collate}
+    steered(trainer_of(tmp_path, parts=parts, max_steps=12, train_sampling_strategy="group_by_length"), every=1)
+    assert sum(is_even) > 0.75 * len(is_even) > 18
 
 
 @pytest.mark.parametrize("has_adapter", [False, True])
