@@ -23,7 +23,8 @@ import torch
 import transformers
 from torch import Tensor, nn
 
-from .rows import row_digests
+from ..trainers.rows import is_of_datasets
+from .rows import checksum_of_rows
 
 if TYPE_CHECKING:
     from transformers import Trainer
@@ -69,9 +70,9 @@ def _data(dataset: Any) -> object:
         return None
     if isinstance(dataset, Mapping):
         return {name: _data(part) for name, part in dataset.items()}
-    if hasattr(dataset, "with_format") and hasattr(dataset, "format"):  # a transform is not in the stored rows
-        return row_digests(dataset), dataset.format["format_kwargs"]
-    return row_digests(dataset)
+    if is_of_datasets(dataset):  # its format has any transform, which the stored rows do not show
+        return checksum_of_rows(dataset), dataset.format
+    return checksum_of_rows(dataset)
 
 
 def _only_shows_progress(callback: object) -> bool:

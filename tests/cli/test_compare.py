@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from helpers import ROOT, TEXT_FLAGS, cli, error_of, train
-from hf_dropaut.cli.comparison import runs
+from hf_dropaut.cli.comparison import runs, scoring
 from hf_dropaut.cli.comparison.methods import GRID_METHODS
 from hf_dropaut.cli.comparison.summary import summarise, verdict
 from hf_dropaut.cli.comparison.table import read_runs
@@ -46,9 +46,10 @@ def test_the_grid_chooses_on_validation_for_each_seed_and_pays_for_every_member(
 
 def test_a_comparison_trains_as_train_does(tmp_path):
     methods = ["grid", "default", "default+scale", "default+mc", "units", "paper", "paper-dropaut-train", "concrete"]
+    methods += ["stock", "stock+scale", "stock+mc"]
     assert cli("compare", *TASK, "--methods", *methods, "--seeds", 4, 5, "--output_dir", tmp_path) == 0
     rows = rows_of(tmp_path)
-    assert list(rows) == [*GRID_METHODS, *methods]
+    assert list(rows) == list(dict.fromkeys([*GRID_METHODS, "stock", *methods]))
     assert (tmp_path / "comparison.png").stat().st_size
     assert (tmp_path / "comparison.md").read_text().count("\n| ") == len(rows) + 1
     assert rows["fixed-0.3"]["drop_rate"] == pytest.approx(0.3)
@@ -56,6 +57,9 @@ def test_a_comparison_trains_as_train_does(tmp_path):
     single = train(tmp_path / "single", *TASK, "--seed", 5)
     assert rows["default"]["accuracies"][1] == single["test_uniform"]["accuracy"]
     assert rows["default+scale"]["accuracies"][1] == single["test_accuracy"]
+    stored = read_runs(tmp_path)["default", 5]["scores"]
+    assert stored[""]["test"]["log_loss"] == pytest.approx(single["test_uniform"]["log_loss"], rel=1e-4)
+    assert stored["scale"]["test"]["log_loss"] == pytest.approx(single["test_log_loss"], rel=1e-4)
 
 
 def test_it_resumes_and_refuses_other_settings(tmp_path, monkeypatch, capsys):
@@ -119,8 +123,8 @@ def test_language_models_are_compared_by_perplexity(tmp_path):
 
 def test_by_default_it_judges_the_default_against_the_untouched_model(tmp_path, reviews, monkeypatch, capsys):
     calibrated = []
-    calibrate = runs.calibrate
-    monkeypatch.setattr(runs, "calibrate", lambda model, batches: calibrated.append(model) or calibrate(model, batches))
+    original = scoring.calibrate_on_validation
+    monkeypatch.setattr(scoring, "calibrate_on_validation", lambda *args: calibrated.append(args[0]) or original(*args))
     data = shutil.copy(reviews, tmp_path)
     folder = tmp_path / "out"
     command = ("compare", *TEXT_FLAGS, "--train_file", data, "--max_steps", 8, "--seeds", 1, 2, "--output_dir", folder)

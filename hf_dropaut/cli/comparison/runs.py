@@ -6,20 +6,16 @@ import time
 import warnings
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 from accelerate import Accelerator
 from hf_dropaut.errors import DropAutError, TrainingStoppedError
-from hf_dropaut.inference import calibrate
 from hf_dropaut.layers import all_layers
 
 from .. import migrations
-from ..data.batching import load_batches, ordered_batches
 from ..data.files import file_hash
 from ..training.arguments import PATHS, resolved_recipe
-from ..training.finish import fit_once
 from ..training.fit import fit, start_accelerator
 from ..training.loop import TrainingLoop
 from ..training.metrics import score
@@ -38,7 +34,7 @@ from .methods import (
     runs_for,
     settings_for,
 )
-from .scoring import score_on_test
+from .scoring import score_ways
 from .table import RUNS_FILE, Runs, read_runs, update_runs
 
 
@@ -129,23 +125,10 @@ def run_one(
 
     is_stock = method == STOCK
     loop, progress = fit(accelerator, setup, settings, loop_class=loop_class, on_last_epoch=score_last, stock=is_stock)
-    model, data, size = loop.model, setup.data, settings.eval_batch_size
-    seconds = progress.seconds
-    if method == DEFAULT and not setup.all_data:  # a retrained model has seen the validation rows
-        began = time.monotonic()
-        calibrate(model, load_batches(data.validation, ordered_batches(data.validation, size)))
-        seconds += time.monotonic() - began
     cpu_seconds = time.process_time() - started
-    test_scores = partial(score_on_test, model, data, size)
-    scores = {UNIFORM: {"validation": progress.best_metrics(), "seconds": seconds} | test_scores()}
-    if MONTE_CARLO in ways:
-        scores[MONTE_CARLO] = scores[UNIFORM] | test_scores(samples=settings.mc_samples)
-    if SCALE in ways:
-        began = time.monotonic()
-        fitted = fit_once(model, data, size, settings.seed, method=settings.scale_method)
-        scores[SCALE] = scores[UNIFORM] | {"seconds": seconds + time.monotonic() - began}
-        if fitted["epoch"]:
-            scores[SCALE] |= {"validation": score(model, data.validation, size, data.task)} | test_scores()
+    data = setup.data
+    trained = {"validation": progress.best_metrics(), "seconds": progress.seconds}
+    scores = score_ways(loop.model, data, settings, ways, trained, calibrates=method == DEFAULT and settings.calibrates)
     assert progress.best is not None
     history = [entry for entry in progress.steering["history"] if entry["step"] <= progress.best["step"]]
     rate = history[-1]["drop_rate"] if history else loop.drop_rate

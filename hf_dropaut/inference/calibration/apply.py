@@ -1,15 +1,13 @@
 """`calibrate`: one pass over held-out batches, a fit that all processes share, and the change to the weights."""
 
-import random
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
-import numpy as np
 import torch
 from torch import distributed, nn
 
-from ...batches import eval_mode, unwrap
+from ...batches import eval_mode, forked_rng, unwrap
 from ...errors import DropAutError, brief
 from .evidence import Evidence, read_evidence
 from .head import CannotCalibrateError, why_not_calibrate
@@ -140,12 +138,8 @@ def _divide(head: nn.Module, temperature: float) -> bool:
 def _generators_restored(model: nn.Module, held_out: object) -> Iterator[None]:
     """Put back whatever a loader, a collator or the model draws from."""
     with ExitStack() as stack:
-        stack.callback(random.setstate, random.getstate())
-        stack.callback(np.random.set_state, np.random.get_state())
-        stack.callback(torch.set_rng_state, torch.get_rng_state())
         for device in {parameter.device for parameter in model.parameters()}:
-            if device.type not in ("cpu", "meta"):
-                stack.enter_context(torch.random.fork_rng([device], device_type=device.type))
+            stack.enter_context(forked_rng(device))
         if isinstance(generator := getattr(held_out, "generator", None), torch.Generator):
             stack.callback(generator.set_state, generator.get_state())
         yield
