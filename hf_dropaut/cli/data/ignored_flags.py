@@ -12,7 +12,7 @@ from .splits import Splits
 def check_data_flags(settings: DataSettings, splits: Splits, task: str, *, is_pretrained: bool) -> None:
     columns = splits.train.columns
     check_file_flags(settings, {part.table.layout for part in splits.parts().values()})
-    reasons = {}
+    reasons: dict[str, str] = {}
     if columns.is_image:
         reasons |= dict.fromkeys(("max_length", "clean_text"), "the data are images")
         if is_pretrained:

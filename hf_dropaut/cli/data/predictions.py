@@ -4,6 +4,7 @@ import csv
 import itertools
 import json
 import re
+from array import array
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -28,7 +29,8 @@ _ENTITY = pa.struct(
         "score": pa.float64(),
     }
 )
-_CELLS_PER_BATCH = 2**16
+_ROWS_PER_GROUP = 1024
+_CELLS_PER_GROUP = 2**22
 _FORMULA = re.compile(r"[\t\r]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")
 _NUMBER = re.compile(r"[-+]?\d+([.,]\d+)?([eE][-+]?\d+)?")
 
@@ -114,25 +116,40 @@ def _write_csv(path: Path, rows: Iterator[dict[str, Any]], types: Mapping[str, A
 
 
 def _write_parquet(path: Path, rows: Iterator[dict[str, Any]], types: Mapping[str, Any]) -> None:
-    row = next(rows)
-    batches = in_batches(itertools.chain([row], rows), min(1024, max(16, _CELLS_PER_BATCH // len(row))))
-    first = next(batches)
+    groups = _row_groups(rows, types)
+    group = next(groups)
     schema = pa.schema(
-        {name: types[name] or pa.string() if name in types else _type_of(name, first) for name in first[0]}
+        {name: types[name] or pa.string() if name in types else _type_of(name, cells) for name, cells in group.items()}
     )
-    with parquet.ParquetWriter(path, schema) as writer:
-        for batch in itertools.chain([first], batches):
-            texts = [name for name in types if types[name] in (None, pa.string())]
-            writer.write_table(
-                pa.Table.from_pylist([row | {name: as_text(row[name]) for name in texts} for row in batch], schema)
-            )
+    texts = [name for name in types if types[name] in (None, pa.string())]
+    probabilities = {name for name, cells in group.items() if isinstance(cells, array)}
+    others: Any = [name for name in group if name not in probabilities]
+    with parquet.ParquetWriter(path, schema, use_dictionary=others, write_statistics=others) as writer:
+        while group:
+            group |= {name: list(map(as_text, group[name])) for name in texts}
+            writer.write_table(pa.Table.from_pydict(group, schema))
+            group.clear()
+            group = next(groups, {})
 
 
-def _type_of(name: str, rows: list[dict[str, Any]]) -> Any:
+def _row_groups(rows: Iterator[dict[str, Any]], types: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
+    """Some rows at a time, by column. Probabilities are packed, since a row may have thousands."""
+    for first in rows:
+        columns: dict[str, Any] = {
+            name: array("d") if name.startswith("probability_") and name not in types else [] for name in first
+        }
+        size = min(_ROWS_PER_GROUP, max(1, _CELLS_PER_GROUP // len(first)))
+        for row in itertools.chain([first], itertools.islice(rows, size - 1)):
+            for name, cell in row.items():
+                columns[name].append(cell)
+        yield columns
+
+
+def _type_of(name: str, cells: Sequence[Any]) -> Any:
     """The first rows may have no labels, or no figure."""
     if name.rstrip("_") == "entities":
         return pa.list_(_ENTITY)
-    kind = pa.array([row[name] for row in rows]).type
+    kind = pa.array(cells).type
     if kind == pa.list_(pa.null()):
         return pa.list_(pa.string() if name.rstrip("_") in (PREDICTION, "words") else pa.float64())
     return pa.float64() if kind == pa.null() else kind
