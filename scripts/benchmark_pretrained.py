@@ -75,7 +75,7 @@ def train_and_score(run: Run) -> dict[str, object]:
         trainer.train()
     figures = {"cpu_seconds": time.process_time() - cpu_start, "seconds": time.monotonic() - start}
     if steering:
-        figures["peak_strength"] = max(reading.strength for reading in steering.history)
+        figures["peak_strength"] = max(reading.strength or 0.0 for reading in steering.history)
     validation = predict(prepared, prepared.validation, task.form)
     figures["validation"] = score(validation, task.form)
     if run.scores_test:

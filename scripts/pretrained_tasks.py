@@ -70,17 +70,17 @@ class Task:
 
 PAIR = ("sentence1", "sentence2")
 TASKS = {
-    "sst5": Task("sst5", MINILM, CLASSES, ("text",), 1600, 3, 1e-4),
+    "sst5": Task("sst5", MINILM, CLASSES, ("text",), 1600, 3, 3e-4),
     "cola": Task("cola", MINILM_6, CLASSES, ("sentence",), 1600, 3, 1e-4),
-    "mrpc": Task("mrpc", MINILM, CLASSES, PAIR, 960, 3, 1e-4, size=80, test_rows=1000),
-    "stsb": Task("stsb", MINILM, VALUES, PAIR, 1280, 4, 1e-4),
-    "banking77": Task("banking77", MINILM, CLASSES, ("text",), 2000, 4, 3e-4),
-    "emotion": Task("emotion", MINILM, CLASSES, ("text",), 1600, 3, 1e-4),
+    "mrpc": Task("mrpc", MINILM, CLASSES, PAIR, 2000, 3, 1e-4, size=80, test_rows=1000),
+    "stsb": Task("stsb", MINILM, VALUES, PAIR, 2400, 4, 1e-4),
+    "banking77": Task("banking77", MINILM, CLASSES, ("text",), 2000, 4, 1e-3),
+    "emotion": Task("emotion", MINILM, CLASSES, ("text",), 1600, 3, 3e-4),
     "wnut17": Task("wnut17", MINILM, TAGS, ("tokens",), 1280, 3, 3e-4),
-    "banking77-few": Task("banking77", MINILM, CLASSES, ("text",), 400, 20, 3e-4),
+    "banking77-few": Task("banking77", MINILM, CLASSES, ("text",), 400, 20, 1e-3),
     "emotion-few": Task("emotion", MINILM, CLASSES, ("text",), 256, 16, 1e-4),
     "cifar100": Task("cifar100", VIT, IMAGES, ("img",), 1600, 4, 3e-4, batch_size=32),
-    "gsm8k": Task("gsm8k", PYTHIA, ANSWERS, ("question", "answer"), 192, 5, 3e-3, 96, 4, 48, 150),
+    "gsm8k": Task("gsm8k", PYTHIA, ANSWERS, ("question", "answer"), 192, 5, 1e-3, 96, 4, 48, 150),
 }
 
 

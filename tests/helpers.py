@@ -27,6 +27,7 @@ TINY_BERT = {
 TEXT_FLAGS = (
     *("--model_type", "bert", "--config_overrides", json.dumps(TINY_BERT), "--max_length", 24),
     *("--learning_rate", 5e-3, "--per_device_train_batch_size", 16, "--validation_fraction", 0.2),
+    *("--num_train_epochs", 3),
 )
 IMAGE_FLAGS = ("--recipe", "digits-vit", "--max_eval_samples", 101, "--mc_samples", 2)
 

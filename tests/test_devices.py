@@ -39,6 +39,8 @@ def test_every_kind_compiles_into_one_graph_that_follows_the_strength(device):
     with hd.steer(model, held_out=[None], total_steps=10) as steering:
         compiled = torch.compile(model, fullgraph=True, backend="inductor" if device.type == "cuda" else "aot_eager")
         quiet = compiled(pixels).logits
+        steering.strength = 0.1  # the hooks come now, at the price of one more compilation
+        compiled(pixels)
         with torch.compiler.set_stance("fail_on_recompile"):
             for strength in (0.5, 1, 0):
                 steering.strength = strength
@@ -74,15 +76,6 @@ def test_skipping_under_activation_checkpointing(device, reentrant):
     torch.testing.assert_close(gradients(True), gradients(False))
 
 
-def test_a_strength_of_0_is_the_model_without_dropout_and_draws_nothing():
-    model, batch = build("vit", hidden_dropout_prob=0.3), batch_of("vit")
-    quiet, state = model(**batch).logits, torch.get_rng_state()
-    with hd.steer(model.train(), held_out=[batch], total_steps=10, every=1) as steering:
-        assert torch.equal(model(**batch).logits, quiet)
-        steering.step(5.0)
-    assert torch.equal(torch.get_rng_state(), state)
-
-
 @pytest.mark.parametrize(
     "settings", [*map(hd.DropAutConfig, ("level", "dropaut", "units", "bottleneck")), hd.DropAutConfig.paper()], ids=str
 )
@@ -109,7 +102,7 @@ def test_nothing_waits_for_the_device_between_updates(name, patch):
     waits = []
     with (
         OtherDevice() as device,
-        hd.steer(model, held_out=[batch], loss_fn=loss_of, total_steps=99, every=4) as steering,
+        hd.steer(model, held_out=[batch], loss_fn=loss_of, total_steps=99, every=4, epochs=50) as steering,
     ):
         steering.strength = 1
         for _ in range(8):

@@ -24,7 +24,7 @@ FLAGS = (
     "--max_train_samples",
     650,
 )
-FLAGS += ("--num_train_epochs", 2, "--save_steps", 18)
+FLAGS += ("--drop_rate", 0.1, "--num_train_epochs", 2, "--save_steps", 18)
 
 
 @pytest.fixture(scope="module")

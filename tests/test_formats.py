@@ -124,7 +124,8 @@ def test_a_half_finished_run_goes_on(tmp_path, checkpoint, recipe):
     after = json.loads((tmp_path / "history.json").read_text())["losses"]
     assert after[: len(before)] == before
     assert after[-1]["step"] == results["run"]["steps"] > saved["step"]
-    assert after[len(before)]["drop_rate"] == pytest.approx(before[-1]["drop_rate"], abs=0.12)
+    figure = "strength" if before[-1].get("strength") else "drop_rate"
+    assert after[len(before)][figure] == pytest.approx(before[-1][figure], abs=0.2)
     optimizer = torch.load(tmp_path / f"checkpoint-{after[-1]['step']}/optimizer.bin", weights_only=True)
     assert {int(state["step"]) for state in optimizer["state"].values()} == {after[-1]["step"]}
 

@@ -8,6 +8,8 @@ from typing import Any
 from hf_dropaut.layers.kinds import ELEMENT
 
 GAIN = "gain"  # a setting that chose an earlier rule. Whatever has it goes on under today's.
+# A comparison stores only the settings that differ from these, which were once the defaults.
+UNSTORED = {"learning_rate": 5e-5, "num_train_epochs": 3.0}
 
 
 def recipe(saved: Mapping[str, Any]) -> dict[str, Any]:

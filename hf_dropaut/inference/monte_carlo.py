@@ -17,6 +17,10 @@ from ..sites.site import SCALE_ONLY
 _STOCK_DROPOUT = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.AlphaDropout, nn.FeatureAlphaDropout)
 
 
+class NoDropoutError(DropAutError):
+    """The model has nothing to sample."""
+
+
 @dataclass(frozen=True)
 class MCPrediction:
     """Class probabilities, with two uncertainties in nats for each prediction.
@@ -80,7 +84,7 @@ def _sampled_modules(model: nn.Module) -> list[nn.Module]:
         return list(elements)
     stock = [module for module in model.modules() if _drops(module)]
     if not elements and not stock:
-        raise DropAutError(f"{type(model).__name__} has no dropout to sample. Patch it and train it first.")
+        raise NoDropoutError(f"{type(model).__name__} has no dropout to sample. Patch it and train it first.")
     return [*elements, *stock]
 
 

@@ -6,24 +6,33 @@ harder held-out set, a sum in place of a mean, or a penalty that only training h
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from statistics import fmean, stdev
 
 LEAST_MISMATCH = 0.1  # of the smaller loss. An untrained model's two losses differ by less, or by chance:
 CHANCE = 4.0  # in standard deviations of one step's loss
+HARDER = 0.1  # of the training loss's fall: a held-out set that lags by more is unlike the training set
 MOST_MISSED = 0.5  # of the training loss's fall. With more, dropout could hardly close a gap that it opens.
 
 
 @dataclass(frozen=True)
 class Baseline:
-    """The map from a training loss to the held-out loss that would go with it."""
+    """The map from a training loss to the held-out loss that would go with it.
+
+    Attributes:
+        ceiling: The most that a held-out loss counts for, if the held-out set is unlike the training set.
+    """
 
     scale: float = 1.0
     offset: float = 0.0
+    ceiling: float | None = None
 
     def __call__(self, loss: float) -> float:
         return loss / self.scale + self.offset
+
+    def believed(self, held_out: float) -> float:
+        return held_out if self.ceiling is None else min(held_out, self.ceiling)
 
 
 def fit_baseline(
@@ -55,7 +64,12 @@ def fit_baseline(
     fall = fmean(opening[:2] or [0.0]) / scale - train
     # A harder set gets only a share of what the model learns, so its gap goes on growing as the loss falls.
     missed = min(gap / fall, MOST_MISSED) if gap > 0 and fall > 2 * noise / scale and opening else 0.0
-    return Baseline(scale / (1 - missed), gap + missed * train)
+    baseline = Baseline(scale / (1 - missed), gap + missed * train)
+    if gap > HARDER * fall > 0 and train > 0:
+        # On wrong labels or shifted inputs the loss rises as a model grows sure, even one that generalises. So rows
+        # like those of training are credited with another fall, by the same factor as in the first pass.
+        return replace(baseline, ceiling=baseline(scale * train * train / (train + fall)))
+    return baseline
 
 
 def _are_mismatched(train: float, held_out: float, noise: float) -> bool:

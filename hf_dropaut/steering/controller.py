@@ -109,7 +109,8 @@ class Controller:
         if self.is_steering and held_out is not None and losses and step > (self.steps_per_pass or math.inf):
             baseline = self._baseline or self._end_first_pass()
             adjusted = list(map(baseline, losses))
-            self._state = rule.update(self._state, adjusted, held_out, step - self._last_step, self.total_steps)
+            believed = baseline.believed(held_out) if rule.is_usable(held_out) else held_out
+            self._state = rule.update(self._state, adjusted, believed, step - self._last_step, self.total_steps)
         self._follow_schedule(step)
         loss = fmean(losses) if losses else math.nan
         strength = self.strength

@@ -156,7 +156,8 @@ class Steering:
 
     def state_dict(self) -> dict[str, Any]:
         """Plain data, for a checkpoint of your own loop. With several processes, call it on each or on one."""
-        state = self._controller.state_dict() | {"step": self._steps, "held_out_batches": self._held_out_batches}
+        state = self._controller.state_dict()
+        state |= {"step": self._steps, "held_out_batches": self._held_out_batches}
         if self._active:
             state["losses"] += [float(loss.float().mean()) for loss in self._active.unread]
         if self._active and self._active.watcher:

@@ -53,7 +53,7 @@ def checked(trainer: Trainer, held_out: Any) -> Any:
     if not unseen:
         raise DropAutError(f"{name} is the training set, which cannot show overfitting. Pass unseen data as held_out=.")
     if isinstance(dataset, Mapping) and isinstance(trainer.train_dataset, Mapping):
-        return type(trainer.train_dataset)(unseen)
+        return type(trainer.train_dataset)(unseen)  # type: ignore[call-arg]
     if len(unseen) > 1:
         raise DropAutError(
             f"{name} holds several data sets: {', '.join(unseen)}. Pass one as held_out=, not the test set."

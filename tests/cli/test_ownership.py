@@ -125,7 +125,8 @@ def test_an_edited_card_is_kept_beside_the_new_one(run):
 
 
 def test_a_folder_of_version_1_is_known_as_ours(run, flags):
-    (run / LEDGER).unlink()
+    for name in (LEDGER, "plots/reliability.png"):  # which it did not have
+        (run / name).unlink()
     assert train(run, *flags, OVERWRITE)["run"]["steps"] == 6
 
 

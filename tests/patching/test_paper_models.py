@@ -42,7 +42,8 @@ def test_every_recipe_runs_a_few_steps(tmp_path, reviews, text_run, name):
     data = ["--dataset_name", reviews if "imdb" in recipe["dataset_name"] else "sklearn:digits"]
     if "model_name_or_path" in recipe:
         data += ["--model_name_or_path", text_run]
-    results = train(tmp_path, "--recipe", name, *data, *FEW, "--mc_samples", 1, "--save_total_limit", 1)
+    samples = int(recipe.get("task") != "causal-lm")
+    results = train(tmp_path, "--recipe", name, *data, *FEW, "--mc_samples", samples, "--save_total_limit", 1)
     assert results["run"]["steps"] == 2
     assert 0 < results["test_log_loss"] < 100
 
@@ -80,7 +81,7 @@ def scripted_validation(monkeypatch):
 
 
 def test_choose_then_retrain(tmp_path, monkeypatch, scripted_validation, capsys):
-    flags, steps, original = (*RETRAIN, "--early_stopping_patience", 2), [], loop.TrainingLoop._step
+    flags, steps, original = (*RETRAIN, "--early_stopping_patience", 2, "--patched"), [], loop.TrainingLoop._step
 
     def step(self, batches):
         if self.validates:

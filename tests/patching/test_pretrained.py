@@ -9,6 +9,7 @@ from transformers import AutoConfig, AutoModelForImageClassification, AutoModelF
 
 import hf_dropaut as hd
 from helpers import assert_same_tensors, train
+from hf_dropaut.cli.reporting.learned import load_with_sites
 from hf_dropaut.layers import named_layers
 from zoo import logits
 
@@ -53,5 +54,5 @@ def test_a_timm_checkpoint_trains_and_reloads(tmp_path):
         tmp_path, "--model_name_or_path", "timm/resnet18.a1_in1k", "--dataset_name", "sklearn:digits", *flags
     )
     classify = pipeline("image-classification", model=str(tmp_path))
-    assert hd.drop_rates(classify.model).keys() == results["drop_rates"].keys()
+    assert hd.drop_rates(load_with_sites(str(tmp_path))[1]).keys() == results["drop_rates"].keys()
     assert classify(Image.new("RGB", (8, 8)))[0]["label"] in "0123456789"

@@ -72,7 +72,7 @@ def test_steer(name, tmp_path, recwarn):
             assert json.loads((saved / "config.json").read_text()) == json.loads((stock / "config.json").read_text())
             assert load_file(saved / "model.safetensors").keys() == load_file(stock / "model.safetensors").keys()
         noisy = []
-        for hook in steering._temporary.hooks:
+        for hook in steering._active.dropout._hooks.hooks.values():
             hook.layer.register_forward_hook(
                 lambda layer, args, y: noisy.append(layer.site.path + ".") if not torch.equal(args[0], y) else None
             )
@@ -105,16 +105,26 @@ def test_patch_config_takes_any_type():
 
 
 @pytest.mark.parametrize("name", ["bart", "opt", "bloom", "mpt", "electra", "gpt_neox", "beit"])
-def test_a_models_own_dropout_is_replaced_and_not_added_to(name):
+def test_a_models_own_dropout_is_all_that_it_has_at_strength_0(name):
     config = tiny_model(name).config
     for key, value in config.to_dict().items():
         if "drop" in key and isinstance(value, float | int) and "layerdrop" not in key:
             setattr(config, key, 0.0 if "att" in key or "activation" in key else 0.3)
     model = type(tiny_model(name))(config).train()
     batch = tiny_batch(model)
-    with steered(model):
-        assert torch.equal(first_tensor(model(**batch)), first_tensor(model(**batch)))
-    assert name == "mpt" or not torch.equal(first_tensor(model(**batch)), first_tensor(model(**batch)))
+
+    def output():
+        torch.manual_seed(0)
+        return first_tensor(model(**batch))
+
+    stock = output()
+    with steered(model, kinds={"element": 0.4}) as steering:
+        steering.strength = 1
+        assert steering.rates["element"] == pytest.approx(0.4)
+        assert not torch.equal(output(), stock)
+        steering.strength = 0
+        assert name == "mpt" or steering.rates["element"] > 0.1
+        assert torch.equal(output(), stock)
 
 
 @pytest.mark.parametrize("name", ["electra", "albert", "mpnet", "mt5", "bloom", "xlnet", "opt", "switch_transformers"])
@@ -145,6 +155,7 @@ def test_covering_part_of_a_model_is_not_silent():
 def test_a_site_that_never_runs_is_reported_and_not_counted(capsys):
     model = tiny_model("llama").train()
     with steered(model) as steering:
+        steering.strength = 1
         model.model(**tiny_batch(model))
     assert "Never ran, and not counted: head." in capsys.readouterr().out.splitlines()[-1]
     assert ["element", "4"] in [line.split()[:2] for line in steering.summary().splitlines()]

@@ -20,12 +20,12 @@ def memorised(step):
     return learned(step) * math.exp(-max(step - PASS, 0) / 150)
 
 
-def strengths(train, held_out, seed=0, steps_per_pass=PASS, total=STEPS):
+def strengths(train, held_out, seed=0, steps_per_pass=PASS, total=STEPS, change=lambda loss: loss):
     """By step, for losses with 2% of noise. Dropout raises the training loss."""
     rng, controller = random.Random(seed), Controller(total, steps_per_pass)
     controller.opening_held_out = held_out(1)
     for step in range(1, total + 1):
-        controller.losses.append(train(step) * (1 + controller.strength) * rng.gauss(1, 0.02))
+        controller.losses.append(change(train(step) * (1 + controller.strength)) * rng.gauss(1, 0.02))
         if controller.is_due(step):
             controller.advance(step, held_out(step) * rng.gauss(1, 0.02), lambda strength: strength)
     return {reading.step: reading.strength for reading in controller.history}
@@ -43,8 +43,8 @@ MISMATCHES = {
 @pytest.mark.parametrize("seed", range(3))
 def test_a_mismatch_neither_raises_the_strength_nor_hides_overfitting(mismatch, seed):
     change = MISMATCHES[mismatch]
-    assert max(strengths(lambda step: change(learned(step)), learned, seed).values()) < 0.2
-    assert max(strengths(lambda step: change(memorised(step)), learned, seed).values()) > 0.8
+    assert max(strengths(learned, learned, seed, change=change).values()) < 0.2
+    assert max(strengths(memorised, learned, seed, change=change).values()) > 0.8
 
 
 @given(hardness=st.floats(0, 0.5), seed=st.integers(0, 99))
@@ -53,6 +53,17 @@ def test_a_harder_held_out_set_is_no_overfitting(hardness, seed):
         return learned(step) + hardness * (learned(0) - learned(step))
 
     assert max(strengths(learned, harder, seed).values()) < 0.3
+
+
+def test_wrong_held_out_labels_are_no_overfitting_and_hide_none():
+    def improving(step):
+        return learned(step) - 0.25 * step / STEPS
+
+    def mislabelled(step):  # a surer model pays more for each wrong label
+        return 0.8 * improving(step) + 0.2 * (2.3 + 2.3 * math.log(2.3 / improving(step)))
+
+    assert max(strengths(improving, mislabelled).values()) == 0
+    assert max(strengths(memorised, mislabelled).values()) > 0.8
 
 
 def test_a_penalty_that_shrinks_with_the_loss_is_no_overfitting():

@@ -15,6 +15,7 @@ from tqdm.auto import tqdm
 
 from accelerate import PartialState
 from hf_dropaut.errors import DropAutError, check_count
+from hf_dropaut.inference.conformal import threshold_for
 
 from ..data.files import IMAGE_SUFFIXES, files_in
 from ..data.formats import TABLE_SUFFIXES
@@ -57,6 +58,9 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
     parser.add_argument(
         "--mean", choices=["arithmetic", "geometric"], help="of the samples, whose entropy is predictive_entropy"
     )
+    parser.add_argument(
+        "--coverage", type=float, help="add the classes or the interval that hold the truth this often, such as 0.9"
+    )
     parser.add_argument("--max_new_tokens", type=int, help="the most that a language model writes")
     parser.add_argument("--input_file", type=Path, help="any file that train reads, or a folder of images")
     parser.add_argument("--output_file", type=Path, help="a .csv, .jsonl or .parquet file; by default, JSON is printed")
@@ -67,6 +71,8 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
     args = parser.parse_intermixed_args(argv)
     for name in ("batch_size", "samples", "max_new_tokens"):
         check_count(f"--{name}", getattr(args, name))
+    if args.coverage is not None and not 0 < args.coverage < 1:
+        raise DropAutError(f"--coverage {args.coverage:g}: use a share between 0 and 1, such as 0.9.")
     if args.samples is None:
         refuse_given(args, {"mean": "there are no --samples"})
     return args
@@ -88,10 +94,18 @@ class _Predictor:
     def __init__(self, args: argparse.Namespace) -> None:
         self.task, self._model, self._processor = load_with_sites(args.model)
         self.is_image = takes_images(self._model.config)
-        self.trained_on = _trained_columns(args.model)
+        self._results = _results_of(args.model)
+        self.trained_on: list[str] = self._results.get("run", {}).get("columns", [])
         self._samples = args.samples
         self._mean = args.mean or "arithmetic"
         refuse_given(args, self._ignored_flags())
+        self._threshold = None if args.coverage is None else self._threshold_for(args.model, args.coverage)
+        self._gives_deviation = self.task is regression.TASK and args.samples is not None
+        if self._gives_deviation and "validation_rmse" not in self._results:
+            raise DropAutError(
+                f"{args.model} has no record of its errors, which a standard deviation needs. "
+                "Leave out --samples, or train it with hf-dropaut train."
+            )
         self._model.to(PartialState().device)
         if args.max_new_tokens:
             self._model.generation_config.max_new_tokens = args.max_new_tokens
@@ -107,22 +121,38 @@ class _Predictor:
             reasons["max_new_tokens"] = f"a {self.task.noun} writes no text"
         if self.task is regression.TASK:
             reasons["mean"] = "a regression has no probabilities"
+        if not self.task.has_coverage:
+            reasons["coverage"] = f"it is for single-label classifiers and regressions, and this is a {self.task.noun}"
         return reasons
+
+    def _threshold_for(self, name: str, coverage: float) -> float:
+        if not self._results.get("conformal"):
+            raise DropAutError(
+                f"{name} has no scores of unseen rows, which --coverage needs. hf-dropaut train saves them, without "
+                "--retrain_on_all. For a classifier, so does hf-dropaut scale."
+            )
+        return threshold_for(self._results["conformal"]["thresholds"], coverage)
 
     @torch.no_grad()
     def __call__(self, columns: Sequence[Sequence[Any]]) -> list[dict[str, Any]]:
-        return list(self.task.predict(self._model, self._processor, columns, self._samples, self._mean))
+        rows = list(self.task.predict(self._model, self._processor, columns, self._samples, self._mean))
+        for row in rows:
+            if self._gives_deviation:
+                row["standard_deviation"] = regression.deviation_of(row["standard_deviation"], self._results)
+            if self._threshold is not None:
+                row |= self.task.covering(row, self._threshold)
+        return rows
 
 
-def _trained_columns(name: str) -> list[str]:
-    """The input columns of the run that made the model in a folder or a Hub repository, if a run did."""
+def _results_of(name: str) -> dict[str, Any]:
+    """The results of the run that made the model in a folder or a Hub repository, if a run did."""
     folder = Path(name)
     with loading(name):
         try:
             folder = folder if folder.is_dir() else Path(hf_hub_download(name, RESULTS_FILE)).parent
         except EntryNotFoundError:
-            return []
-    return read_results(folder).get("run", {}).get("columns", [])
+            return {}
+    return read_results(folder)
 
 
 def _print_for_inputs(args: argparse.Namespace) -> None:

@@ -17,11 +17,12 @@ def main(argv: Sequence[str]) -> None:
     if results is None:
         return
     if results["run"]["still_improving"]:
-        print(f"Validation was still improving at the last epoch. For a better model, try {_twice_as_long(settings)}.")
+        longer = _twice_as_long(settings, results["run"]["epochs"])
+        print(f"Validation was still improving at the last epoch. For a better model, try {longer}.")
     print(*summary(task_named(results["run"]["task"]), results, Path(str(settings.output_dir))), sep="\n")
 
 
-def _twice_as_long(settings: TrainSettings) -> str:
+def _twice_as_long(settings: TrainSettings, epochs: float) -> str:
     if settings.max_steps:
         return f"--max_steps {2 * settings.max_steps}"
-    return f"--num_train_epochs {2 * settings.num_train_epochs:g}"
+    return f"--num_train_epochs {2 * epochs:.3g}"

@@ -16,6 +16,7 @@ from hf_dropaut.layers import all_layers
 from .. import migrations
 from ..data.files import file_hash
 from ..training.arguments import PATHS, resolved_recipe
+from ..training.defaults import with_defaults
 from ..training.fit import fit, start_accelerator
 from ..training.loop import TrainingLoop
 from ..training.metrics import score
@@ -78,7 +79,11 @@ def run_all(base: TrainSettings, methods: Sequence[str], seeds: Sequence[int], f
 
 
 def _continuing(base: TrainSettings, done: Runs) -> TrainSettings:
-    """`base` with the variant and kinds of the finished runs, if an earlier rule steered those."""
+    """`base` with the defaults that the finished runs had, and their variant and kinds if an earlier rule steered."""
+    for run in done.values():
+        base = base.continuing(
+            {name: value for name, value in migrations.UNSTORED.items() if name not in run["settings"]}
+        )
     earlier = {name: run["settings"] for (name, _), run in done.items() if migrations.GAIN in run["settings"]}
     if not earlier:
         return base
@@ -110,6 +115,7 @@ def run_one(
     accelerator: Accelerator, setup: Setup, settings: TrainSettings, ways: Collection[str], *, method: str = DEFAULT
 ) -> dict[str, Any]:
     """Train one model, and score it by each way of predicting. `seconds` leaves out the time to score it."""
+    settings = with_defaults(settings, setup.config, len(setup.data.train.labels))
     loop_class: type[TrainingLoop] = TrainingLoop
     if method == CONCRETE:
         from .concrete import ConcreteLoop
@@ -162,7 +168,8 @@ def _check(base: TrainSettings, wanted: dict[str, set[str]]) -> None:
 
 def _identity(settings: TrainSettings) -> dict[str, Any]:
     """The settings that differ from the defaults. Paths count by their last part, so a folder of runs can move."""
-    defaults, recipe = resolved_recipe(TrainSettings(task="classification")), resolved_recipe(settings)
+    defaults = resolved_recipe(TrainSettings(task="classification")) | migrations.UNSTORED
+    recipe = resolved_recipe(settings)
     changed = {name: value for name, value in recipe.items() if value != defaults[name] or name == "variant"}
     return changed | {name: Path(changed[name]).name for name in PATHS if name in changed}
 

@@ -21,6 +21,7 @@ from .records import ROW, FileOptions
 PREDICTION = "prediction"
 _FIGURE = re.compile(
     "score|probability_|predictive_entropy|mutual_information|standard_deviation|perplexity|words|entities"
+    "|label_set|lower_bound|upper_bound"
 )
 _ENTITY = pa.struct(
     {

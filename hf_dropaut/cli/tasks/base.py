@@ -71,6 +71,7 @@ class Task(ABC):
     loss_metric = "log_loss"  # the one among them that training lowers
     names_outputs = True  # whether the card lists `id2label`
     has_classes = False  # one class for each example, which scale vectors and Monte Carlo scores need
+    has_coverage = False  # whether it has `misses` and `covering`
     takes_pairs = True  # whether it can read a second text
     writes_text = False
 
@@ -145,6 +146,14 @@ class Task(ABC):
 
         `samples` adds uncertainties by Monte Carlo, and changes no other figure.
         """
+
+    def misses(self, rows: np.ndarray) -> np.ndarray:
+        """The conformal score of each row of `measure`: how far the prediction was from the truth."""
+        raise NotImplementedError
+
+    def covering(self, prediction: Mapping[str, Any], threshold: float) -> dict[str, Any]:
+        """What --coverage adds to a row of `predict`: all that would miss by no more than `threshold`."""
+        raise NotImplementedError
 
     def usage(self, is_image: bool, pairs: bool, config: Any = None) -> str:
         """The arguments of a call of the pipeline, for the model card."""

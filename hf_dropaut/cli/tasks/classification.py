@@ -1,6 +1,7 @@
 """One class for each text, pair of texts or image."""
 
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import datasets
@@ -55,7 +56,9 @@ class ClassificationMetrics(evaluate.Metric):
 
 class Classification(Task):
     name, noun, verb = "classification", "classifier", "classify"
-    metrics, has_classes = _METRICS, True
+    metrics = _METRICS
+    has_classes = True
+    has_coverage = True
 
     def check_inferred(self, table: Table, settings: DataSettings) -> None:
         column = self.reader.columns(table, settings).label
@@ -99,6 +102,16 @@ class Classification(Task):
             label = max(by_label, key=by_label.__getitem__)
             figures = {key: float(value[row]) for key, value in extra.items()}
             yield {"label": label, "score": by_label[label], **figures, "probabilities": by_label}
+
+    def misses(self, rows: np.ndarray) -> np.ndarray:
+        """The log-loss, or 0 for a right prediction, so that no set is empty."""
+        predicted, true, _, losses = rows.T
+        return np.where(predicted == true, 0.0, losses)
+
+    def covering(self, prediction: Mapping[str, Any], threshold: float) -> dict[str, Any]:
+        probabilities = prediction["probabilities"]
+        best, *others = sorted(probabilities, key=probabilities.get, reverse=True)
+        return {"label_set": [best, *(name for name in others if probabilities[name] >= math.exp(-threshold))]}
 
 
 def _scores(model: nn.Module, batch: Any) -> Tensor:

@@ -6,7 +6,7 @@ the deviation are folded into its last layer at the end. Until then its config h
 
 import math
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,8 @@ from torch import Tensor, nn
 
 from hf_dropaut.batches import logits_of, run, unwrap
 from hf_dropaut.errors import DropAutError
-from hf_dropaut.inference.monte_carlo import sampled_logits
+from hf_dropaut.inference.conformal import NORMAL_REACH, calibrated_deviation
+from hf_dropaut.inference.monte_carlo import NoDropoutError, sampled_logits
 
 from ..data.batching import Batch
 from ..data.cells import as_number
@@ -51,6 +52,7 @@ class _Numbers(Reader):
 class Regression(Task):
     name, noun, verb, reader, loss_metric = PROBLEM, "regression model", "score", _Numbers(), "mse"
     names_outputs = False
+    has_coverage = True
     metrics = {
         "rmse": Metric("RMSE", ".4g"),
         "mae": Metric("MAE", ".4g"),
@@ -127,12 +129,36 @@ class Regression(Task):
         if samples is None:
             yield from ({"value": value} for value in values)
             return
-        sampled = torch.stack([_values(model, logits) for logits in sampled_logits(model, batch, samples)])
-        for value, deviation in zip(values, sampled.std(0, correction=0).tolist(), strict=True):
-            yield {"value": value, "standard_deviation": deviation}
+        for value, variance in zip(values, sampled_variances(model, batch, samples).tolist(), strict=True):
+            yield {"value": value, "standard_deviation": math.sqrt(variance)}
+
+    def misses(self, rows: np.ndarray) -> np.ndarray:
+        return np.abs(rows[:, 0] - rows[:, 1])
+
+    def covering(self, prediction: Mapping[str, Any], threshold: float) -> dict[str, Any]:
+        return {"lower_bound": prediction["value"] - threshold, "upper_bound": prediction["value"] + threshold}
 
     def usage(self, is_image: bool, pairs: bool, config: Any = None) -> str:
         return super().usage(is_image, pairs) + ', function_to_apply="none"'
+
+
+@torch.no_grad()
+def sampled_variances(model: nn.Module, batch: Any, samples: int) -> Tensor:
+    """How much each row's prediction varies under dropout. Without dropout it is 0, and that is no fault here."""
+    with warnings.catch_warnings(action="ignore"), _head(model).register_forward_hook(_in_full_precision, prepend=True):
+        try:
+            sampled = torch.stack([_values(model, logits) for logits in sampled_logits(model, batch, samples)])
+        except NoDropoutError:
+            sampled = _predicted(model, batch)[None]
+    return sampled.var(0, correction=int(len(sampled) > 1))
+
+
+def deviation_of(spread: float, results: Mapping[str, Any]) -> float:
+    """The `spread` of a row's samples as a standard deviation of its error, by the `results` of the model's run."""
+    saved = results.get("conformal") or {}
+    if "0.95" not in saved.get("thresholds", {}):
+        return math.hypot(spread, results["validation_rmse"])
+    return calibrated_deviation(spread**2, saved["sample_variance"], saved["thresholds"]["0.95"] / NORMAL_REACH)
 
 
 def _head(model: nn.Module) -> nn.Linear:

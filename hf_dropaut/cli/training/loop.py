@@ -57,6 +57,7 @@ class TrainingLoop:
         self.parts = accelerator.num_processes * settings.gradient_accumulation_steps
         self.batch_size = settings.per_device_train_batch_size * self.parts
         self.steps_per_epoch = math.ceil(len(data.train.labels) / self.batch_size)
+        assert settings.num_train_epochs is not None
         self.total_steps = settings.max_steps or math.ceil(settings.num_train_epochs * self.steps_per_epoch)
         self.last_step = self.total_steps
         self.validates = replay is None
@@ -96,7 +97,7 @@ class TrainingLoop:
             cleanup.callback(self.steering.abandon)
             self._train()
             self._note_progress()
-            self.steering.close(kept_step=progress.best["step"] if progress.best else None)
+            self.steering.close(kept_step=int(progress.best["step"]) if progress.best else None)
         if progress.best and progress.best["step"] != progress.step:
             if on_last_epoch is not None:
                 on_last_epoch(self.model)

@@ -10,6 +10,7 @@ from .settings import OptimizerSettings
 
 def build_optimizer(model: nn.Module, settings: OptimizerSettings) -> Optimizer:
     """No decay falls on biases and norms. Levels are buffers, which no optimiser sees."""
+    assert settings.learning_rate is not None
     trainable = [(name, parameter) for name, parameter in model.named_parameters() if parameter.requires_grad]
     decayed = {name for name, parameter in trainable if parameter.ndim > 1 and "bias" not in name}
     groups = [

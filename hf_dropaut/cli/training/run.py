@@ -34,6 +34,7 @@ from .checkpoints import (
     promote,
     work_folder,
 )
+from .defaults import with_defaults
 from .facts import describe_run
 from .finish import calibrate_on_validation, fit_once, write_run
 from .fit import RETRAIN, fit, start_accelerator
@@ -86,7 +87,10 @@ def _train_in(
 
     with accelerator.main_process_first():  # the others then read its cache
         setup = set_up(settings)
-    is_inferred, data, settings = settings.task is None, setup.data, replace(settings, task=setup.data.task.name)
+    data = setup.data
+    is_inferred = settings.task is None
+    settings = replace(settings, task=data.task.name)
+    settings = with_defaults(settings, setup.config, len(data.train.labels), accelerator.num_processes)
     settings.check()  # again, now that the task is known
     check_none_ignored(settings, typed)
     recipe = resolved_recipe(settings)
@@ -97,7 +101,7 @@ def _train_in(
     if given.is_file() and given.read_bytes() != recipe_text.encode() and not checkpoint:
         check_not_replaced(folder, [settings.recipe])
     if accelerator.is_main_process:
-        _report(setup, is_inferred=is_inferred)
+        _report(setup, settings, is_inferred=is_inferred)
 
     def on_start() -> None:
         work.mkdir(parents=True, exist_ok=True)
@@ -113,6 +117,7 @@ def _train_in(
     results = _adjust_and_score(model, setup, settings)
     if setup.all_data:  # the retrained model has seen the validation data
         results |= {f"validation_{name}": value for name, value in progress.best_metrics().items()}
+        results["conformal"] = None
     results["run"] = describe_run(settings, setup.splits, progress, accelerator)
     accelerator.log({name: value for name, value in results.items() if isinstance(value, float)}, step=progress.step)
     accelerator.end_training()
@@ -158,12 +163,14 @@ def _check_output_dir(folder: Path, *, overwrite: bool, resume: bool) -> None:
     check_replaceable(folder, overwrite=overwrite or bool(is_unfinished))
 
 
-def _report(setup: Setup, *, is_inferred: bool) -> None:
+def _report(setup: Setup, settings: TrainSettings, *, is_inferred: bool) -> None:
     data = setup.data
     print(f"Task: {data.task.name}" + " (inferred from the data; --task chooses another)" * is_inferred)
     examples = {"train": data.train, "validation": data.validation, "test": data.test}
     for line in describe_reading(setup.splits, examples, getattr(data.processor, "model_max_length", None)):
         print(line, flush=True)
+    length = f"{settings.max_steps:,} steps" if settings.max_steps else f"{settings.num_train_epochs:g} epochs"
+    print(f"Training for {length}, at a learning rate of {settings.learning_rate:g}", flush=True)
 
 
 def _identity(recipe: dict[str, Any], setup: Setup, processes: int) -> dict[str, Any]:

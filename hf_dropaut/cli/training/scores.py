@@ -22,6 +22,7 @@ from ..data.splits import stratified_order
 from ..reporting.plots import RELIABILITY_BINS
 from .finish import PROBE_EXAMPLES, calibrate_on_validation, my_batches
 from .setup import Data
+from .uncertainty import describe_errors
 
 MC_EXAMPLES = 2000  # the comparison of inference methods uses at most this many test examples
 CONFUSIONS = 5
@@ -40,7 +41,8 @@ def final_scores(
     """Score the finished model. `in_train` says of each test row whether the model was trained on a copy of it."""
     task = data.task
     measure = partial(_measure, model, data, batch_size)
-    validation = task.summarise(measure(data.validation, None, "Scoring validation"))
+    validation_rows = measure(data.validation, None, "Scoring validation")
+    validation = task.summarise(validation_rows)
     groups = [indices for indices in (np.flatnonzero(~in_train), np.flatnonzero(in_train)) if len(indices)]
     by_group = [measure(data.test, indices, "Scoring test") for indices in groups]
     rows = np.concatenate(by_group)
@@ -52,6 +54,7 @@ def final_scores(
         unseen = {} if in_train.all() else task.summarise(by_group[0])
         results["test_unseen"] = {"examples": int((~in_train).sum()), **unseen}
     results["drop_rates"] = drop_rates(model, spread_batch(data.validation, min(PROBE_EXAMPLES, batch_size)))
+    results["conformal"] = describe_errors(model, data, validation_rows, batch_size)
     if not task.has_classes:
         return results | {"test_uniform": test}
 

@@ -40,7 +40,8 @@ class ModelSettings:
 class DropoutSettings:
     variant: str = flag(DEFAULT_VARIANT, f"One of {', '.join(VARIANTS)}.")
     kinds: list[str] | None = flag(
-        None, f"Any of {', '.join(KINDS)}, with a top rate if you like, as in token=0.3. Default: the architecture's."
+        None,
+        f"Any of {', '.join(KINDS)}, or with a highest rate, as in token=0.3. Default: the architecture's.",
     )
     drop_rate: float | None = flag(None, "The starting rate of element dropout, or the rate of --variant fixed.")
     constraint: list[str] | None = flag(None, "The lowest and the highest rate, as in --constraint 0 0.2.")
@@ -73,7 +74,7 @@ class DropoutSettings:
 @dataclass
 class OptimizerSettings:
     optim: str = flag("adamw", "adamw, or sgd with momentum 0.9.")
-    learning_rate: float = flag(5e-5, "The peak learning rate.")
+    learning_rate: float | None = flag(None, "The peak learning rate. Default: by the model's width.")
     weight_decay: float = flag(0.01, "Applied to weight matrices only.")
     lr_scheduler_type: str = flag("linear", f"One of {', '.join(SCHEDULES)}.")
     lr_decay: float = flag(0.98, "The exponential schedule's factor for each epoch.")
@@ -83,7 +84,7 @@ class OptimizerSettings:
 
 @dataclass
 class LoopSettings:
-    num_train_epochs: float = flag(3.0, "Passes over the training data.")
+    num_train_epochs: float | None = flag(None, "Passes over the training data. Default: 3, or more of few rows.")
     max_steps: int | None = flag(None, "Optimiser steps, in place of --num_train_epochs.")
     per_device_train_batch_size: int = flag(32, "Examples in one forward pass of one process.")
     per_device_eval_batch_size: int | None = flag(None, "Default: the training batch size.")
@@ -164,6 +165,8 @@ class TrainSettings(LoopSettings, OptimizerSettings, DropoutSettings, ModelSetti
             "variant": self.variant is DEFAULT_VARIANT,
             "kinds": self.kinds is None,
             "split_copies": not self.split_copies,
+            "learning_rate": self.learning_rate is None,
+            "num_train_epochs": self.num_train_epochs is None,
         }
         return replace(self, **{name: earlier[name] for name in unset if unset[name] and name in earlier})
 
@@ -202,7 +205,8 @@ class TrainSettings(LoopSettings, OptimizerSettings, DropoutSettings, ModelSetti
         check_range(self, 1e-12, inf, "learning_rate", "num_train_epochs")
         check_range(self, 0, 1, "warmup_ratio", "label_smoothing_factor")
         check_range(self, 0, 2**31, "seed")
-        check_range(self, 0, 1, "strength")
+        if not 0 <= (self.strength or 0) <= 1:
+            raise DropAutError(f"--strength {self.strength}: use a number from 0 to 1.")
 
 
 def split_commas(values: list[str] | None) -> list[str] | None:
