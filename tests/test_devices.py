@@ -102,7 +102,7 @@ def test_nothing_waits_for_the_device_between_updates(name, patch):
     waits = []
     with (
         OtherDevice() as device,
-        hd.steer(model, held_out=[batch], loss_fn=loss_of, total_steps=99, every=4, epochs=50) as steering,
+        hd.steer(model, held_out=[batch], loss_fn=loss_of, total_steps=99, every=4, epochs=25) as steering,
     ):
         steering.strength = 1
         for _ in range(8):

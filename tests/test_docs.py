@@ -12,6 +12,7 @@ from hf_dropaut.cli.commands.compare import CompareSettings
 from hf_dropaut.cli.training.arguments import Parser, recipe_names
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+CHANGELOG = ROOT / "CHANGELOG.md"  # whose code is in part that of earlier versions
 
 
 def blocks(page, language):
@@ -48,7 +49,7 @@ def test_commands_use_flags_and_recipes_that_exist():
         assert flags.get("recipe", "digits-vit") in recipe_names()
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*PAGES, CHANGELOG], ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
         target = page.parent / path if path else page

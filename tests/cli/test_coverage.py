@@ -29,9 +29,9 @@ def runs(tmp_path_factory):
     for task in TARGETS:
         files = [
             ("--train_file", write_reviews(folder / f"{task}-train.csv", rows(task, 400, 0))),
-            ("--validation_file", write_reviews(folder / f"{task}-validation.csv", rows(task, 800, 1))),
+            ("--validation_file", write_reviews(folder / f"{task}-validation.csv", rows(task, 3000, 1))),
         ]
-        write_reviews(folder / f"{task}.csv", rows(task, 1000, 2))
+        write_reviews(folder / f"{task}.csv", rows(task, 3000, 2))
         flags = [flag for flag in TEXT_FLAGS if flag not in ("--validation_fraction", 0.2)]
         train(folder / task, *flags, "--task", task, "--num_train_epochs", 8, *files[0], *files[1])
     return folder
@@ -71,6 +71,6 @@ def test_a_run_without_scores_refuses_a_coverage_and_takes_its_deviation_from_it
     assert json.loads(capsys.readouterr().out)["standard_deviation"] >= results["validation_rmse"]
 
 
-@pytest.mark.parametrize(("coverage", "message"), [(90, "between 0 and 1"), (0.9999, "Ask for 0.995 or less")])
+@pytest.mark.parametrize(("coverage", "message"), [(90, "between 0 and 1"), (0.9999, "Ask for 0.999 or less")])
 def test_a_coverage_that_cannot_be_given_is_refused(runs, capsys, coverage, message):
     assert message in error_of(capsys, "predict", runs / "classification", "red one", "--coverage", coverage)
