@@ -14,7 +14,7 @@ test-gpu: $(VENV)/.installed-dev
 	$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("make test-gpu needs a CUDA device.")'
 	$(BIN)/python -m pytest tests/test_devices.py tests/trainers/test_steer_trainer.py
 	$(BIN)/python scripts/benchmark_layers.py
-	$(BIN)/python scripts/benchmark_speed.py --batch_size 32 --tokens 128 --bf16
+	$(BIN)/python scripts/benchmark_speed.py --layers 12 --width 768 --words 32000 --batch_size 32 --tokens 128 --bf16
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

@@ -21,7 +21,7 @@ import transformers as tf
 
 import hf_dropaut as hd
 from pretrained_scores import best_temperature, calibration_error, log_loss, predict, score
-from pretrained_tasks import ANSWERS, IMAGES, TASKS, VALUES, Task, prepare
+from pretrained_tasks import ANSWERS, IMAGES, PYTHIA, TASKS, VALUES, Task, prepare
 
 FOLDER = Path(__file__).parent.parent / "benchmarks" / "pretrained"
 STOCK, STEERED = "stock", "steered"
@@ -37,6 +37,7 @@ class Run:
     method: str
     seed: int
     data: Path
+    bf16: bool
     scores_test: bool
 
     @property
@@ -63,7 +64,7 @@ def train_and_score(run: Run) -> dict[str, object]:
             weight_decay=0.01,
             train_sampling_strategy="random" if task.form == IMAGES else "group_by_length",
             seed=run.seed,
-            bf16=torch.cuda.is_available(),
+            bf16=run.bf16 and task.model != PYTHIA,  # which is unstable in it
             use_cpu=not torch.cuda.is_available(),
             save_strategy="no",
             report_to=[],
@@ -106,13 +107,13 @@ def planned_runs(args: argparse.Namespace) -> list[Run]:
     for seed, name in itertools.product(args.seeds, args.tasks):
         task = TASKS[name].at_base_size() if args.base else TASKS[name]
         if not args.tune:
-            runs += [Run(name, task, method, seed, args.data, True) for method in args.methods]
+            runs += [Run(name, task, method, seed, args.data, args.bf16, scores_test=True) for method in args.methods]
             continue
         for rate, epochs in itertools.product(
             args.learning_rates or [task.learning_rate], args.epochs or [task.epochs]
         ):
             trial = replace(task, learning_rate=rate, epochs=epochs)
-            runs += [Run(name, trial, method, seed, args.data, False) for method in args.methods]
+            runs += [Run(name, trial, method, seed, args.data, args.bf16, scores_test=False) for method in args.methods]
     return runs
 
 
@@ -123,6 +124,7 @@ def main() -> None:
     parser.add_argument("--seeds", nargs="+", type=int, default=[21, 22, 23])
     parser.add_argument("--methods", nargs="+", choices=(STOCK, STEERED), default=[STOCK, STEERED])
     parser.add_argument("--base", action="store_true", help="BERT-base and its like on all the rows, for a GPU")
+    parser.add_argument("--bf16", action="store_true", help="faster on a GPU, or on a CPU with bf16 instructions")
     parser.add_argument("--tune", action="store_true", help="score validation data only")
     parser.add_argument("--learning_rates", nargs="+", type=float, help="with --tune")
     parser.add_argument("--epochs", nargs="+", type=int, help="with --tune")

@@ -1,7 +1,7 @@
 """A whole `Trainer.train()` with `steer`, held-out passes included, as a ratio to the same run without it.
 
-The runs take turns step by step, and a second stock run shows the noise that remains. The strength is held, so that
-each column is one case. Memory is the peak of live tensors in a training step, with the weights and AdamW's state.
+The runs take turns step by step, and a second stock run shows the noise that remains. Memory is the peak of live
+tensors in a training step, with the weights and AdamW's state.
 """
 
 import argparse
@@ -18,35 +18,51 @@ from typing import Any
 import torch
 import transformers as tf
 from peft import LoraConfig, get_peft_model
+from torch import nn
 from torch.profiler import ProfilerActivity, profile
 
 import hf_dropaut as hd
 from timing import DEVICE, Pause, print_row, ratios, taking_turns
 
-# The strength, and the steps between updates: 16 in runs of 1,600 to 6,400 steps, and 4 in those under 500.
-CASES = {"Strength 0": (0.0, 16), "Strength 1": (1.0, 16), "Strength 0.5, short run": (0.5, 4)}
-LLAMA = {"hidden_size": 1024, "intermediate_size": 2816, "num_hidden_layers": 6, "num_attention_heads": 16}
+Row = dict[str, Any]
+# Each case's strength, which is held. At 0 the run is one pass long, so the rule is idle as for a pretrained model.
+CASES = {"Strength 0": 0.0, "Strength 1": 1.0}
+INTERVAL = 16  # steps between updates above strength 0, as in runs of 1,600 to 6,400 steps
 
 
-def models(size: int, tokens: int) -> Iterator[tuple[str, Any, list[dict[str, Any]]]]:
+def models(args: argparse.Namespace) -> Iterator[tuple[str, nn.Module, list[Row]]]:
     """Each as its library builds it, with one batch of rows. An image has several texts' worth of tokens."""
-    texts = torch.randint(1000, (size, tokens))
-    yield "BERT-base", tf.BertForSequenceClassification(tf.BertConfig()), [{"input_ids": t, "labels": 0} for t in texts]
-    images = [{"pixel_values": torch.randn(3, 224, 224), "labels": 0} for _ in range(max(1, size // 2))]
-    yield "ViT-base", tf.ViTForImageClassification(tf.ViTConfig()), images
-    llama = get_peft_model(tf.LlamaForCausalLM(tf.LlamaConfig(**LLAMA)), LoraConfig(task_type="CAUSAL_LM"))
-    yield "Llama with LoRA", llama, [{"input_ids": text, "labels": text} for text in texts]
+    sizes = {
+        "num_hidden_layers": args.layers,
+        "hidden_size": args.width,
+        "intermediate_size": 4 * args.width,
+        "num_attention_heads": args.width // 64,
+    }
+    texts = torch.randint(1000, (args.batch_size, args.tokens))
+    bert = tf.BertForSequenceClassification(tf.BertConfig(vocab_size=args.words, **sizes))
+    yield "BERT", bert, [{"input_ids": text, "labels": 0} for text in texts]
+    images = [{"pixel_values": torch.randn(3, 224, 224), "labels": 0} for _ in range(max(1, args.batch_size // 2))]
+    yield "ViT", tf.ViTForImageClassification(tf.ViTConfig(**sizes)), images
+    llama = tf.LlamaForCausalLM(tf.LlamaConfig(vocab_size=args.words, **sizes))
+    adapted = get_peft_model(llama, LoraConfig(task_type="CAUSAL_LM"))
+    yield "Llama with LoRA", adapted, [{"input_ids": text, "labels": text} for text in texts]
 
 
 class Hold(tf.TrainerCallback):
+    """Keep the strength at one value."""
+
     def __init__(self, steering: hd.Steering, strength: float) -> None:
-        self.steering, self.strength = steering, strength
+        self.steering = steering
+        self.strength = strength
 
     def on_step_begin(self, *args: Any, **kwargs: Any) -> None:
-        self.steering.strength = self.strength
+        if self.steering.strength != self.strength:
+            self.steering.strength = self.strength
 
 
 class GiveWay(tf.TrainerCallback):
+    """Let the other runs take a step."""
+
     def __init__(self, pause: Pause) -> None:
         self.pause = pause
 
@@ -54,19 +70,14 @@ class GiveWay(tf.TrainerCallback):
         self.pause()
 
 
-def long_run_kinds(model: Any) -> list[str] | None:
-    """A run as short as these would leave out BERT's token dropout."""
-    return ["element", "token"] if model.config.model_type == "bert" else None
-
-
-def train(trainer: Any, case: tuple[float, int] | None, pause: Pause) -> None:
+def train(trainer: tf.Trainer, strength: float | None, pause: Pause) -> None:
     trainer.add_callback(GiveWay(pause))
-    if case:
-        trainer.add_callback(Hold(hd.steer(trainer, kinds=long_run_kinds(trainer.model), every=case[1]), case[0]))
+    if strength is not None:
+        trainer.add_callback(Hold(hd.steer(trainer, every=INTERVAL if strength else None), strength))
     trainer.train()
 
 
-def one_round(model: Any, rows: list[Any], steps: int, bf16: bool) -> list[float]:
+def one_round(model: nn.Module, rows: list[Row], steps: int, bf16: bool) -> list[float]:
     """The seconds of two stock runs, and then of each case."""
     gc.collect()  # or a timed run would pay for freeing the last round's models
     with tempfile.TemporaryDirectory() as folder, redirect_stdout(io.StringIO()):
@@ -74,13 +85,14 @@ def one_round(model: Any, rows: list[Any], steps: int, bf16: bool) -> list[float
         arguments = tf.TrainingArguments(
             folder, max_steps=steps, per_device_train_batch_size=len(rows), learning_rate=1e-7, bf16=bf16, **quiet
         )
-        trainer = partial(tf.Trainer, args=arguments, train_dataset=rows * steps, eval_dataset=rows)
+        held_out = [row | {"labels": row["labels"] + 1} for row in rows]
+        trainer = partial(tf.Trainer, args=arguments, train_dataset=rows * steps, eval_dataset=held_out)
         return taking_turns(
             [partial(train, trainer(copy.deepcopy(model)), case) for case in (None, None, *CASES.values())]
         )
 
 
-def peak_bytes(model: Any, rows: list[Any], strength: float | None) -> int:
+def peak_bytes(model: nn.Module, rows: list[Row], strength: float | None) -> int:
     batch = {name: value.to(DEVICE) for name, value in tf.default_data_collator(rows).items()}
     held = sum((3 if parameter.requires_grad else 1) * parameter.nbytes for parameter in model.parameters())
     model.to(DEVICE).train().zero_grad()
@@ -104,17 +116,18 @@ def peak_bytes(model: Any, rows: list[Any], strength: float | None) -> int:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    for name, default in (("rounds", 3), ("steps", 16), ("batch_size", 4), ("tokens", 64)):
+    defaults = {"rounds": 3, "steps": 128, "batch_size": 4, "tokens": 64, "layers": 4, "width": 256, "words": 4000}
+    for name, default in defaults.items():
         parser.add_argument(f"--{name}", type=int, default=default)
     parser.add_argument("--bf16", action="store_true", help="run the models under autocast")
     args = parser.parse_args()
     torch.manual_seed(0)
     print_row(DEVICE.type.upper(), "Stock", "Stock again", *CASES)
-    for label, model, rows in models(args.batch_size, args.tokens):
+    for label, model, rows in models(args):
         one_round(model, rows, 2, args.bf16)  # to warm up
         print_row(label, *ratios([one_round(model, rows, args.steps, args.bf16) for _ in range(args.rounds)]))
-        stock, *peaks = (peak_bytes(model, rows, case and case[0]) for case in (None, *CASES.values()))
-        print_row(f"{label}, peak memory", f"{stock / 2**30:.2f} GiB", "", *(f"{peak / stock:.3f}" for peak in peaks))
+        stock, *peaks = (peak_bytes(model, rows, case) for case in (None, *CASES.values()))
+        print_row(f"{label}, peak memory", f"{stock / 2**20:,.0f} MiB", "", *(f"{peak / stock:.3f}" for peak in peaks))
 
 
 if __name__ == "__main__":

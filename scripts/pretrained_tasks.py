@@ -23,11 +23,13 @@ from torch.nn.functional import cross_entropy, interpolate
 Row = dict[str, Any]
 MINILM = "sentence-transformers/paraphrase-MiniLM-L3-v2"
 MINILM_6 = "sentence-transformers/all-MiniLM-L6-v2"
+RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 VIT = "timm/vit_tiny_patch16_224.augreg_in21k_ft_in1k"
 PYTHIA = "EleutherAI/pythia-14m"
 BASE_MODELS = {
     MINILM: "google-bert/bert-base-uncased",
     MINILM_6: "FacebookAI/roberta-base",
+    RERANKER: "google-bert/bert-base-uncased",
     VIT: "timm/vit_base_patch16_224.augreg2_in21k_ft_in1k",
     PYTHIA: "openai-community/gpt2",
 }
@@ -72,15 +74,15 @@ PAIR = ("sentence1", "sentence2")
 TASKS = {
     "sst5": Task("sst5", MINILM, CLASSES, ("text",), 1600, 3, 3e-4),
     "cola": Task("cola", MINILM_6, CLASSES, ("sentence",), 1600, 3, 1e-4),
-    "mrpc": Task("mrpc", MINILM, CLASSES, PAIR, 2000, 3, 1e-4, size=80, test_rows=1000),
-    "stsb": Task("stsb", MINILM, VALUES, PAIR, 2400, 4, 1e-4),
+    "mrpc": Task("mrpc", RERANKER, CLASSES, PAIR, 800, 3, 2e-4, size=80, test_rows=1000),
+    "stsb": Task("stsb", RERANKER, VALUES, PAIR, 960, 4, 1e-4),
     "banking77": Task("banking77", MINILM, CLASSES, ("text",), 2000, 4, 1e-3),
     "emotion": Task("emotion", MINILM, CLASSES, ("text",), 1600, 3, 3e-4),
     "wnut17": Task("wnut17", MINILM, TAGS, ("tokens",), 1280, 3, 3e-4),
     "banking77-few": Task("banking77", MINILM, CLASSES, ("text",), 400, 20, 1e-3),
     "emotion-few": Task("emotion", MINILM, CLASSES, ("text",), 256, 16, 1e-4),
     "cifar100": Task("cifar100", VIT, IMAGES, ("img",), 1600, 4, 3e-4, batch_size=32),
-    "gsm8k": Task("gsm8k", PYTHIA, ANSWERS, ("question", "answer"), 192, 5, 1e-3, 96, 4, 48, 150),
+    "gsm8k": Task("gsm8k", PYTHIA, ANSWERS, ("question", "answer"), 192, 5, 5e-4, 96, 4, 48, 150),
 }
 
 
@@ -175,7 +177,9 @@ def _build(task: Task, rows: list[Row]) -> tuple[nn.Module, Callable[[list[Row]]
         collator, encode = tf.DataCollatorForTokenClassification(tokenizer), encode_tags
     else:
         outputs = 1 if task.form == VALUES else 1 + max(row["label"] for row in rows)
-        model = tf.AutoModelForSequenceClassification.from_pretrained(task.model, num_labels=outputs)
+        model = tf.AutoModelForSequenceClassification.from_pretrained(
+            task.model, num_labels=outputs, ignore_mismatched_sizes=True
+        )
         collator, encode = tf.DataCollatorWithPadding(tokenizer), encode_text
     model.get_input_embeddings().requires_grad_(task.trains_embeddings)
     return model, collator, encode
