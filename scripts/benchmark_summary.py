@@ -1,34 +1,35 @@
-"""The tables and the plot of docs/results.md, from the runs that `hf-dropaut compare` left in benchmarks/."""
+"""The tables and the plot of docs/results.md, from the runs that are kept in benchmarks/."""
 
+import argparse
 from collections.abc import Sequence
 from pathlib import Path
 from statistics import fmean, stdev
-from typing import Any
 
-from hf_dropaut.cli.comparison.methods import DEFAULT, GRID, OPTUNA, STRENGTHS, runs_for
+from matplotlib.axes import Axes
+
+from hf_dropaut.cli.comparison.methods import DEFAULT, GRID, STRENGTHS
 from hf_dropaut.cli.comparison.report import points
-from hf_dropaut.cli.comparison.summary import Difference, Row, summarise
+from hf_dropaut.cli.comparison.summary import Row, summarise
 from hf_dropaut.cli.comparison.table import read_runs
 from hf_dropaut.cli.reporting.plots import figure_axes
 from hf_dropaut.cli.tasks import task_named
-from timing import print_row
+from hf_dropaut.comparison import Difference
+from pretrained_tables import print_pretrained_tables, print_table
 
 ROOT = Path(__file__).parent.parent
-FROM_SCRATCH = ("mlp-noisy", "mlp-narrow", "bert", "vit", "vit-long", "cnn")
-CLASSIFIERS, LANGUAGE_MODELS = (*FROM_SCRATCH, "minilm"), ("lm", "distilgpt2")
-FIXED, SEEDS, EPOCHS = "fixed-0.1", range(11, 16), ("best", "last")
-COLUMNS = ("Fixed 0.1", "Grid", "Steered", "Against 0.1", "Against the grid")
-UNSEEN_SEEDS = range(16, 21)  # of minilm, which had no part in the rule for short runs
+IMAGES = ("mlp-noisy", "mlp-narrow", "vit", "vit-long", "cnn")
+CLASSIFIERS = (*IMAGES, "bert")
+LANGUAGE_MODEL = "lm"
+FIXED = "fixed-0.1"
+SEEDS = range(11, 16)
+EPOCHS = ("best", "last")
+Results = dict[str, dict[str, Row]]  # by task and by method
 
 
-def rows_of(name: str, methods: Sequence[str], among: Sequence[int] = SEEDS) -> dict[str, Row]:
-    """Over the seeds on which all of these methods have been run."""
-    runs, task = (
-        read_runs(ROOT / "benchmarks" / name),
-        task_named("causal-lm" if name in LANGUAGE_MODELS else "classification"),
-    )
-    seeds = [seed for seed in among if all((member, seed) in runs for member in runs_for(methods))]
-    return {row.method: row for row in summarise(runs, methods, seeds, methods[0], task)} if seeds else {}
+def rows_of(name: str, methods: Sequence[str]) -> dict[str, Row]:
+    task = task_named("causal-lm" if name == LANGUAGE_MODEL else "classification")
+    rows = summarise(read_runs(ROOT / "benchmarks" / name), methods, SEEDS, methods[0], task)
+    return {row.method: row for row in rows}
 
 
 def scores(row: Row, epoch: str) -> list[float]:
@@ -38,74 +39,47 @@ def scores(row: Row, epoch: str) -> list[float]:
 def gains(name: str, rows: dict[str, Row], rival: str, epoch: str) -> list[float]:
     """By seed: the default's accuracy minus the rival's, or the relative change in perplexity."""
     pairs = zip(scores(rows[DEFAULT], epoch), scores(rows[rival], epoch), strict=True)
-    return [ours / theirs - 1 if name in LANGUAGE_MODELS else ours - theirs for ours, theirs in pairs]
+    return [ours / theirs - 1 if name == LANGUAGE_MODEL else ours - theirs for ours, theirs in pairs]
 
 
-def mean_gain(results: dict[str, dict[str, Row]], names: Sequence[str], rival: str, epoch: str) -> Difference:
-    """Averaged over the tasks for each seed that they all have, so the interval is over seeds."""
+def mean_gain(results: Results, names: Sequence[str], rival: str, epoch: str) -> str:
+    """Averaged over the tasks for each seed, so the interval is over seeds."""
     by_task = (gains(name, results[name], rival, epoch) for name in names)
-    return Difference.of([fmean(seed) for seed in zip(*by_task, strict=False)])
+    unit = "%" if LANGUAGE_MODEL in names else ""
+    return points(Difference.of([fmean(seed) for seed in zip(*by_task, strict=True)])) + unit
 
 
-def shown(name: str, row: Row, epoch: str) -> str:
-    values = [score * (1 if name in LANGUAGE_MODELS else 100) for score in scores(row, epoch)]
-    return f"{fmean(values):.2f}" + (f" ({stdev(values):.2f})" if len(values) > 1 else "")
+def shown(name: str, row: Row) -> str:
+    values = [score * (1 if name == LANGUAGE_MODEL else 100) for score in row.scores]
+    return f"{fmean(values):.2f} ({stdev(values):.2f})"
 
 
-def header(*cells: str) -> None:
-    print()
-    print_row(*cells)
-    print_row("---", *["---:"] * (len(cells) - 1))
+def print_against_fixed_rates(results: Results) -> None:
+    def differences(names: Sequence[str]) -> list[str]:
+        rivals = ((FIXED, "best"), (GRID, "best"), (GRID, "last"))
+        share = fmean(results[name][DEFAULT].cpu_seconds / results[name][GRID].cpu_seconds for name in names)
+        return [*(mean_gain(results, names, rival, epoch) for rival, epoch in rivals), f"{share:.2f}"]
+
+    lines = [
+        [f"`{name}`", *(shown(name, rows[method]) for method in (FIXED, GRID, DEFAULT)), *differences([name])]
+        for name, rows in results.items()
+    ]
+    lines.insert(len(CLASSIFIERS), ["**Mean**", "", "", "", *(f"**{cell}**" for cell in differences(CLASSIFIERS))])
+    header = ("Fixed 0.1", "Grid", "Steered", "Against 0.1", "Against the grid", "At the last epoch", "Compute")
+    print_table(("Task", *header), lines)
 
 
-def print_against_fixed_rates(label: str, name: str, rows: dict[str, Row], epoch: str) -> None:
-    unit = "%" * (name in LANGUAGE_MODELS)
-    figures = (shown(name, rows[method], epoch) for method in (FIXED, GRID, DEFAULT))
-    changes = (points(Difference.of(gains(name, rows, rival, epoch))) + unit for rival in (FIXED, GRID))
-    print_row(label, *figures, *changes)
+def print_against_strengths() -> None:
+    results = {name: rows_of(name, (STRENGTHS, DEFAULT)) for name in IMAGES}
+    lines = [
+        [f"`{name}`", shown(name, rows[STRENGTHS]), *(mean_gain(results, [name], STRENGTHS, epoch) for epoch in EPOCHS)]
+        for name, rows in results.items()
+    ]
+    lines.append(["**Mean**", "", *(f"**{mean_gain(results, IMAGES, STRENGTHS, epoch)}**" for epoch in EPOCHS)])
+    print_table(("Task", "Best of five strengths", "Steered against it", "At the last epoch"), lines)
 
 
-def print_search(search: str) -> None:
-    """Steering against a search over its own kinds, on the tasks where that has been run."""
-    header("Task", "Seeds", f"`{search}`", "Steered", "Difference", "At the last epoch")
-    results = {name: rows for name in (*CLASSIFIERS, *LANGUAGE_MODELS) if (rows := rows_of(name, (search, DEFAULT)))}
-    for name, rows in results.items():
-        unit = "%" * (name in LANGUAGE_MODELS)
-        figures = (shown(name, rows[method], "best") for method in (search, DEFAULT))
-        changes = (points(Difference.of(gains(name, rows, search, epoch))) + unit for epoch in EPOCHS)
-        print_row(f"`{name}`", str(len(rows[search].scores)), *figures, *changes)
-
-
-def main() -> None:
-    results = {name: rows_of(name, (GRID, FIXED, DEFAULT)) for name in (*CLASSIFIERS, *LANGUAGE_MODELS)}
-    for epoch in EPOCHS:
-        header(f"At the {epoch} epoch", *COLUMNS)
-        for name, rows in results.items():
-            print_against_fixed_rates(f"`{name}`", name, rows, epoch)
-            for label, group in (("Mean, from scratch", FROM_SCRATCH), ("Mean, all classifiers", CLASSIFIERS)):
-                if name == group[-1]:
-                    means = (f"**{points(mean_gain(results, group, rival, epoch))}**" for rival in (FIXED, GRID))
-                    print_row(f"**{label}**", "", "", "", *means)
-
-    header("Task", "Log-loss: fixed 0.1", "Grid", "Steered", "CPU seconds: grid", "Steered", "Share")
-    for name, rows in results.items():
-        grid, ours = rows[GRID].cpu_seconds, rows[DEFAULT].cpu_seconds
-        losses = (f"{rows[method].log_loss:.3f}" for method in (FIXED, GRID, DEFAULT))
-        print_row(f"`{name}`", *losses, f"{grid:.0f}", f"{ours:.0f}", f"{ours / grid:.2f}")
-
-    for search in (STRENGTHS, OPTUNA):
-        print_search(search)
-
-    header("`minilm`, seeds 16 to 20", *COLUMNS)
-    unseen = rows_of("minilm", (GRID, FIXED, DEFAULT), UNSEEN_SEEDS)
-    for epoch in EPOCHS:
-        print_against_fixed_rates(f"At the {epoch} epoch", "minilm", unseen, epoch)
-
-    with figure_axes(ROOT / "docs" / "benchmark.png", "One steered run against the best of five fixed rates") as axes:
-        draw(axes, results)
-
-
-def draw(axes: Any, results: dict[str, dict[str, Row]]) -> None:
+def draw(axes: Axes, results: Results) -> None:
     for shift, epoch in ((-0.1, "best"), (0.1, "last")):
         gaps = [Difference.of(gains(name, results[name], GRID, epoch)) for name in CLASSIFIERS]
         margins = [100 * (gap.margin or 0) for gap in gaps]
@@ -115,6 +89,17 @@ def draw(axes: Any, results: dict[str, dict[str, Row]]) -> None:
     axes.set_xticks(range(len(CLASSIFIERS)), CLASSIFIERS)
     axes.set(ylabel="test accuracy minus the grid's, in points")
     axes.figure.legend(loc="outside lower center", ncols=2, title="95% intervals over seeds")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--pretrained", type=Path, default=ROOT / "benchmarks" / "pretrained" / "runs.csv")
+    print_pretrained_tables(parser.parse_args().pretrained)
+    results = {name: rows_of(name, (GRID, FIXED, DEFAULT)) for name in (*CLASSIFIERS, LANGUAGE_MODEL)}
+    print_against_fixed_rates(results)
+    print_against_strengths()
+    with figure_axes(ROOT / "docs" / "benchmark.png", "One steered run against the best of five fixed rates") as axes:
+        draw(axes, results)
 
 
 if __name__ == "__main__":

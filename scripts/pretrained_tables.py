@@ -1,6 +1,5 @@
 """The pretrained tables of docs/results.md, from the runs that benchmark_pretrained.py has kept."""
 
-import argparse
 import csv
 from collections import defaultdict
 from collections.abc import Sequence
@@ -9,7 +8,6 @@ from statistics import fmean, stdev
 
 from hf_dropaut.comparison import Difference
 
-RUNS = Path(__file__).parent.parent / "benchmarks" / "pretrained" / "runs.csv"
 Run = dict[str, str]
 Pair = tuple[Run, Run]  # the stock and the steered run of one seed
 
@@ -52,10 +50,8 @@ def probability_figures(pairs: Sequence[Pair]) -> list[float]:
     ]
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("runs", nargs="?", type=Path, default=RUNS)
-    tasks = read_pairs(parser.parse_args().runs)
+def print_pretrained_tables(runs: Path) -> None:
+    tasks = read_pairs(runs)
     print_table(("Task", "Stock", "Steered", "Difference", "Time"), [score_row(*item) for item in tasks.items()])
 
     classifiers = {task: probability_figures(pairs) for task, pairs in tasks.items() if pairs[0][0]["log_loss"]}
@@ -65,7 +61,3 @@ def main() -> None:
     rows.append(["Mean", "", *(f"{change:+.1%}" for change in changes), *(f"{error:.3f}" for error in errors)])
     sides = ("With a temperature", "Steered")
     print_table(("Task", "Log-loss: stock", *sides, "Calibration error: stock", *sides), rows)
-
-
-if __name__ == "__main__":
-    main()
