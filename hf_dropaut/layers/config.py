@@ -134,10 +134,10 @@ def checked_kinds(kinds: Any) -> Kinds:
     chosen = Kinds()
     for name in names:
         check_choice("kinds", name, KINDS)
-        top = names[name] if isinstance(names, Mapping) else None
-        if top is not None and not (isinstance(top, Real) and 0 <= float(top) < 1):
-            raise DropAutError(f"kinds: the rate {top!r} of {name!r} must be from 0 up to, but not including, 1.")
-        chosen[name] = None if top is None else float(top)
+        max_rate = names[name] if isinstance(names, Mapping) else None
+        if max_rate is not None and not (isinstance(max_rate, Real) and 0 <= float(max_rate) < 1):
+            raise DropAutError(f"kinds: the rate {max_rate!r} of {name!r} must be from 0 up to, but not including, 1.")
+        chosen[name] = None if max_rate is None else float(max_rate)
     return chosen
 
 

@@ -51,15 +51,15 @@ KINDS = {
 }
 
 
-def drop(x: Tensor, rate: Tensor, kind: Kind, spared: int = 0, *, fills: bool = False) -> Tensor:
-    """Zero each part of `x` with probability `rate`, a tensor of one fp32 value. The first `spared` tokens stay.
+def drop(x: Tensor, rate: Tensor, kind: Kind, prefix_tokens: int = 0, *, fills: bool = False) -> Tensor:
+    """Zero each part of `x` with probability `rate`, a tensor of one fp32 value. The first `prefix_tokens` tokens stay.
 
     With `fills`, a dropped token becomes one fixed direction at its own length. Where no position is added, a zero
     at the start of a document would stay zero, and each layer's norm would multiply its gradient by 1 / sqrt(eps).
     """
     kept = sample_kept(kind.mask_shape(x.shape), rate)
-    if spared and x.ndim > 2:  # (batch, tokens, width)
-        kept[:, :spared] = True
+    if prefix_tokens and x.ndim > 2:  # (batch, tokens, width)
+        kept[:, :prefix_tokens] = True
     if fills:
         signs = 1 - 2 * (torch.arange(x.shape[-1], device=x.device) % 2)
         size = x.detach().float().square().mean(-1, keepdim=True).sqrt()
@@ -67,16 +67,16 @@ def drop(x: Tensor, rate: Tensor, kind: Kind, spared: int = 0, *, fills: bool = 
     return (x * (kept / (1 - rate) if kind.rescaled else kept)).to(x.dtype)
 
 
-def remove_tokens(x: Tensor, rate: float, spared: int) -> Tensor:
+def remove_tokens(x: Tensor, rate: float, prefix_tokens: int) -> Tensor:
     """Token dropout that shortens the sequence (PatchDropout, Liu et al. 2022), for tokens that carry their position.
 
-    Every example keeps its first `spared` tokens and equally many of the others, in their order.
+    Every example keeps its first `prefix_tokens` tokens and equally many of the others, in their order.
     """
     batch, tokens, width = x.shape
-    kept = spared + max(1, round((1 - rate) * (tokens - spared)))
+    kept = prefix_tokens + max(1, round((1 - rate) * (tokens - prefix_tokens)))
     if kept >= tokens:
         return x
     keys = torch.rand(batch, tokens, device=x.device)
-    keys[:, :spared] = 2
+    keys[:, :prefix_tokens] = 2
     positions = keys.topk(kept, sorted=False).indices.sort().values  # (batch, kept)
     return x.gather(1, positions[..., None].expand(-1, -1, width))

@@ -28,7 +28,7 @@ class LevelDropout(nn.Module):
         max_rate: The rate at full strength.
         is_chosen: Whether the user asked for this kind by name.
         dim: The feature axis.
-        spared: How many tokens at the start are never dropped.
+        prefix_tokens: How many tokens at the start are never dropped.
         fills: Whether a dropped token becomes a fixed vector, and not zeros.
         shortens: Whether dropped tokens leave the sequence. Compiled code needs fixed shapes, and zeroes them.
     """
@@ -37,7 +37,7 @@ class LevelDropout(nn.Module):
     own_rate = 0.0
     is_chosen = False
     dim = -1
-    spared = 0
+    prefix_tokens = 0
     fills = False
     shortens = False
 
@@ -87,12 +87,12 @@ class LevelDropout(nn.Module):
             if not (rate := self.rate):
                 return x
             if self.shortens:
-                return remove_tokens(x, rate, self.spared)
+                return remove_tokens(x, rate, self.prefix_tokens)
             if KINDS[self.kind].mask_shape is tuple:
                 return drop_elements(x, rate)
         features = x.movedim(self.dim, -1)
         chance = rate_of(self.level.to(x.device), self.bounds)
-        return drop(features, chance, KINDS[self.kind], self.spared, fills=self.fills).movedim(-1, self.dim)
+        return drop(features, chance, KINDS[self.kind], self.prefix_tokens, fills=self.fills).movedim(-1, self.dim)
 
     def remind_to_steer(self) -> None:
         """Count one training pass, and warn once if many go by with no steering."""

@@ -29,7 +29,7 @@ def plain_layer(model: nn.Module, site: Site, rate: float, *, steered: bool) -> 
     layer = LevelDropout(site.kind, rate, steered=steered)
     layer.site = site
     layer.dim = site.dim
-    layer.spared = site.spared
+    layer.prefix_tokens = site.spared
     layer.fills = site.kind == TOKEN and _lacks_positions(model, site.path)
     return layer
 

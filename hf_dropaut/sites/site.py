@@ -33,7 +33,7 @@ class Site:
         default: Whether the site is patched when `sites` is None.
         place: What the values are: "hidden" states, a residual "branch", an "embedding", or the "input" of
             the model or of a "lora" adapter.
-        spared: How many tokens at the start are never dropped.
+        spared: The layer's `prefix_tokens`, by the name that saved configs have.
         shortens: Whether dropped tokens can leave the sequence.
         optional: Whether a state dict may lack the site's layer, as those of version 0.1 do.
         idle: Whether the call never comes, in a block that the model runs several times. It is kept for old files.
@@ -119,8 +119,8 @@ def max_rates_of(kinds: KindsChoice | None, family: str) -> dict[str, float]:
     chosen = Kinds({name: None for name, kind in KINDS.items() if family in kind.max_rates})
     chosen = chosen if kinds is None else checked_kinds(kinds)
     return {
-        name: KINDS[name].max_rates.get(family, UNLISTED_MAX_RATE) if top is None else top
-        for name, top in chosen.items()
+        name: KINDS[name].max_rates.get(family, UNLISTED_MAX_RATE) if max_rate is None else max_rate
+        for name, max_rate in chosen.items()
     }
 
 

@@ -39,14 +39,16 @@ def test_inference_and_a_rate_of_0_return_the_input_and_draw_nothing(kind):
     assert torch.equal(torch.get_rng_state(), state)
 
 
-@given(tokens=st.integers(1, 20), spared=st.integers(0, 2), rate=st.floats(0, 0.99))
-def test_removed_tokens_leave_the_others_in_order(tokens, spared, rate):
+@given(tokens=st.integers(1, 20), prefix_tokens=st.integers(0, 2), rate=st.floats(0, 0.99))
+def test_removed_tokens_leave_the_others_in_order(tokens, prefix_tokens, rate):
     torch.manual_seed(0)
-    y = remove_tokens(torch.arange(spared + tokens).expand(2000, -1)[..., None], rate, spared)[..., 0]
+    y = remove_tokens(torch.arange(prefix_tokens + tokens).expand(2000, -1)[..., None], rate, prefix_tokens)[..., 0]
     kept = max(1, round(tokens * (1 - rate)))
-    assert y.shape[1] == spared + kept
+    assert y.shape[1] == prefix_tokens + kept
     assert (y.diff() > 0).all()
-    assert (y.flatten().bincount() / 2000).tolist() == pytest.approx([1] * spared + [kept / tokens] * tokens, abs=0.05)
+    assert (y.flatten().bincount() / 2000).tolist() == pytest.approx(
+        [1] * prefix_tokens + [kept / tokens] * tokens, abs=0.05
+    )
 
 
 @pytest.mark.parametrize(

@@ -105,10 +105,12 @@ def _warn_of_older_defaults(done: Runs, pending: dict[int, dict[str, TrainSettin
 def _trial(name: str, settings: TrainSettings, setup: Setup, done: Runs) -> TrainSettings:
     from .search import next_rates
 
-    tops = {layer.kind: layer.max_rate for layer in all_layers(build_model(setup, settings.dropaut())).values()}
+    max_rates = {layer.kind: layer.max_rate for layer in all_layers(build_model(setup, settings.dropaut())).values()}
     before = (done[earlier, settings.seed] for earlier in SEARCHES[OPTUNA][: SEARCHES[OPTUNA].index(name)])
     merits = [setup.data.task.merit(run["scores"][UNIFORM]["validation"])[0] for run in before]
-    return replace(settings, kinds=[f"{kind}={rate}" for kind, rate in next_rates(tops, merits, settings.seed).items()])
+    return replace(
+        settings, kinds=[f"{kind}={rate}" for kind, rate in next_rates(max_rates, merits, settings.seed).items()]
+    )
 
 
 def run_one(

@@ -5,16 +5,18 @@ from collections.abc import Mapping, Sequence
 import optuna
 
 RANDOM_TRIALS = 5  # before its estimator takes over
-REACH, HIGHEST = 1.5, 0.9  # each rate is sought from 0 up to this multiple of its top, and no higher than this
+REACH = 1.5  # each rate is sought from 0 up to this multiple of its rate at full strength
+HIGHEST = 0.9  # and no higher than this
 
 
-def next_rates(tops: Mapping[str, float], merits: Sequence[float], seed: int) -> dict[str, float]:
+def next_rates(max_rates: Mapping[str, float], merits: Sequence[float], seed: int) -> dict[str, float]:
     """The rates of the trial that follows those with these results. The search is replayed, so it needs no storage."""
     optuna.logging.set_verbosity(optuna.logging.WARNING)
     sampler = optuna.samplers.TPESampler(n_startup_trials=RANDOM_TRIALS, seed=seed)
     study = optuna.create_study(direction="maximize", sampler=sampler)
     space: dict[str, optuna.distributions.BaseDistribution] = {
-        kind: optuna.distributions.FloatDistribution(0, min(REACH * top, HIGHEST)) for kind, top in tops.items()
+        kind: optuna.distributions.FloatDistribution(0, min(REACH * max_rate, HIGHEST))
+        for kind, max_rate in max_rates.items()
     }
     for merit in merits:
         study.tell(study.ask(space), merit)

@@ -34,14 +34,6 @@ class Row:
     cpu_seconds: float
     compute: float
 
-    @property
-    def accuracies(self) -> list[float]:
-        return self.scores
-
-    @property
-    def accuracy(self) -> float:
-        return self.score
-
 
 def _chosen_run(runs: Runs, method: str, seed: int, task: Task) -> dict[str, Any]:
     return max(_member_runs(runs, method, seed), key=lambda run: task.merit(run["validation"]))

@@ -66,7 +66,7 @@ class DropoutSettings:
     def _kinds(self) -> dict[str, float | None] | None:
         pairs = [re.split("[=:]", word, maxsplit=1) for word in split_commas(self.kinds) or ()]
         try:
-            return {name: float(top[0]) if top else None for name, *top in pairs} or None
+            return {name: float(rate[0]) if rate else None for name, *rate in pairs} or None
         except ValueError:
             raise DropAutError("--kinds takes names, or names with rates, as in --kinds element token=0.3.") from None
 
