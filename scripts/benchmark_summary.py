@@ -57,15 +57,14 @@ def shown(name: str, row: Row) -> str:
 def print_against_fixed_rates(results: Results) -> None:
     def differences(names: Sequence[str]) -> list[str]:
         rivals = ((FIXED, "best"), (GRID, "best"), (GRID, "last"))
-        share = fmean(results[name][DEFAULT].cpu_seconds / results[name][GRID].cpu_seconds for name in names)
-        return [*(mean_gain(results, names, rival, epoch) for rival, epoch in rivals), f"{share:.2f}"]
+        return [mean_gain(results, names, rival, epoch) for rival, epoch in rivals]
 
     lines = [
         [f"`{name}`", *(shown(name, rows[method]) for method in (FIXED, GRID, DEFAULT)), *differences([name])]
         for name, rows in results.items()
     ]
     lines.insert(len(CLASSIFIERS), ["**Mean**", "", "", "", *(f"**{cell}**" for cell in differences(CLASSIFIERS))])
-    header = ("Fixed 0.1", "Grid", "Steered", "Against 0.1", "Against the grid", "At the last epoch", "Compute")
+    header = ("Fixed 0.1", "Grid", "Steered", "Against 0.1", "Against the grid", "At the last epoch")
     print_table(("Task", *header), lines)
 
 
