@@ -13,6 +13,7 @@ import numpy as np
 from ..errors import DropAutError
 
 COVERAGES = (*(Fraction(percent, 100) for percent in range(1, 100)), Fraction(995, 1000), Fraction(999, 1000))
+ROUNDING = 1e-4  # of a score. Rows that tie with the threshold must not fall out when another batch rounds differently.
 NORMAL_REACH = 1.96  # 95% of a normal variable lies within this many standard deviations
 MOST_FROM_SAMPLES = 0.5  # the share of a variance that may follow the Monte Carlo samples
 
@@ -34,7 +35,7 @@ def threshold_for(saved: Mapping[str, float], coverage: float) -> float:
             f"A coverage of {coverage:g} is more than this model's validation rows can vouch for. "
             f"Ask for {highest:g} or less, or train with more validation rows."
         )
-    return saved[min(enough, key=float)]
+    return saved[min(enough, key=float)] * (1 + ROUNDING)
 
 
 def calibrated_deviation(variance: float, usual_variance: float, deviation: float) -> float:

@@ -102,10 +102,11 @@ def test_label_noise_spares_the_test_set():
 
 
 def test_searches_over_our_own_kinds_resume_and_report_the_last_epoch(tmp_path):
-    command = ("compare", *TASK, "--methods", "strengths", "optuna", "--seeds", 1, "--max_train_samples", 64)
+    task = (*TASK, "--config_overrides", '{"image_size": 8, "hidden_size": 32, "dropout": 0.1}')
+    command = ("compare", *task, "--methods", "strengths", "optuna", "--seeds", 1, "--max_train_samples", 64)
     assert cli(*command, "--output_dir", tmp_path) == 0
     rows, table = rows_of(tmp_path), (tmp_path / "runs.csv").read_text()
-    assert rows["strength-0.5"]["drop_rate"] == pytest.approx(0.25)
+    assert rows["strength-0.5"]["drop_rate"] == pytest.approx(0.3)  # halfway from its own 0.1 to 0.5
     assert all(len(row["last_scores"]) == 1 for row in rows.values())
     trials = [run["kinds"] for (name, _), run in read_runs(tmp_path).items() if name.startswith("trial")]
     assert len(set(trials)) == 10

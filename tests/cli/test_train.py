@@ -129,7 +129,7 @@ def test_fine_tuning_a_finished_run_on_pairs_with_new_classes(tmp_path, text_run
 
 def test_biases_and_norms_are_not_decayed():
     model = hd.patch_model(build("swin"))
-    decayed, exempt = build_optimizer(model, TrainSettings(weight_decay=0.1)).param_groups
+    decayed, exempt = build_optimizer(model, TrainSettings(weight_decay=0.1, learning_rate=1e-3)).param_groups
     names = {parameter: name for name, parameter in model.named_parameters()}
     assert (decayed["weight_decay"], exempt["weight_decay"]) == (0.1, 0)
     assert {names[p] for p in exempt["params"]} == {name for name in names.values() if "bias" in name or "norm" in name}

@@ -18,7 +18,12 @@ def test_a_row_left_out_is_covered_as_often_as_asked_and_hardly_more(count, perc
 
 def test_a_coverage_between_two_saved_ones_gets_the_higher():
     saved = thresholds(np.arange(1.0, 1000))
-    assert [threshold_for(saved, coverage) for coverage in (0.9, 0.901, 0.999)] == [900, 910, 999]
+    assert [round(threshold_for(saved, coverage)) for coverage in (0.9, 0.901, 0.999)] == [900, 910, 999]
+
+
+def test_rows_that_tie_with_the_threshold_stay_covered_when_they_are_rounded_differently():
+    scores = np.repeat(np.float32([0.1, 1.6]), 50)
+    assert (np.nextafter(scores, np.float32(2)) <= threshold_for(thresholds(scores), 0.9)).all()
 
 
 def test_too_few_rows_are_refused():
