@@ -1,6 +1,6 @@
 """After training: a temperature, scale vectors, Monte Carlo inference and plain export."""
 
-from .calibration import Calibration, calibrate, why_not_calibrate
+from .calibration import Calibration, calibrate
 from .export import export_plain
 from .monte_carlo import MCPrediction, mc_predict
 from .rates import drop_rates, unit_statistics
@@ -16,5 +16,4 @@ __all__ = [
     "fit_scale_vectors",
     "mc_predict",
     "unit_statistics",
-    "why_not_calibrate",
 ]

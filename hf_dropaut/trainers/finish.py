@@ -8,7 +8,8 @@ from typing import Any
 from torch import nn
 
 from ..errors import brief
-from ..inference.calibration import calibrate, why_not_calibrate
+from ..heads import why_not_change_head
+from ..inference.calibration import calibrate
 
 _START = "<!-- hf_dropaut -->"
 _END = "<!-- /hf_dropaut -->"
@@ -16,7 +17,7 @@ _END = "<!-- /hf_dropaut -->"
 
 def calibrated(model: nn.Module, batches: Iterable[Any] | None) -> str | None:
     """Fit a temperature, and say so in a sentence. None for a model that cannot have one."""
-    if why_not_calibrate(model):
+    if why_not_change_head(model):
         return None
     if batches is None:
         return "No temperature was fitted, since no examples are held out."

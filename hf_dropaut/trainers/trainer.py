@@ -9,7 +9,7 @@ from typing import Any
 from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from ..errors import DropAutError
-from ..inference.calibration import why_not_calibrate
+from ..heads import why_not_change_head
 from ..patching.adapters import save_sites_with_prompts
 from ..patching.migrations import format_1
 from ..steering import Steering
@@ -210,5 +210,7 @@ class SteerTraining(TrainerCallback):
         has_stock_loader = trainer.get_train_dataloader.__module__.partition(".")[0] in _LIBRARIES
         is_cheap = SHARE_TO_CALIBRATE * rows >= ROWS_TO_CALIBRATE and has_stock_loader
         return (
-            SHARE_TO_CALIBRATE if self.options.calibrate and is_cheap and not why_not_calibrate(trainer.model) else 0.0
+            SHARE_TO_CALIBRATE
+            if self.options.calibrate and is_cheap and not why_not_change_head(trainer.model)
+            else 0.0
         )

@@ -18,7 +18,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import hf_dropaut as hd
 from helpers import ROOT, two_processes
-from hf_dropaut.inference import why_not_calibrate
+from hf_dropaut.heads import why_not_change_head
 from hf_dropaut.inference.calibration.temperature import LossCurves, fit_temperature
 from tiny_trainer import rows, trainer_of
 from zoo import as_if_trained, batch_of, build, logits
@@ -123,7 +123,7 @@ def test_the_logits_of_any_classifier_are_divided(name, is_patched):
     model = as_if_trained(hd.patch_model(build(name))).eval() if is_patched else build(name)
     batch = misjudged(name, model)
     before = logits(model, batch)
-    assert why_not_calibrate(model) is None
+    assert why_not_change_head(model) is None
     result = hd.calibrate(model, [batch])
     assert result.reason is None
     torch.testing.assert_close(logits(model, batch), before / result.temperature, rtol=1e-4, atol=1e-4)
@@ -213,7 +213,7 @@ def normalised_head():
 )
 def test_some_models_are_declined_without_data(make, reason):
     model = make()
-    assert reason in why_not_calibrate(model)
+    assert reason in why_not_change_head(model)
     assert_left_alone(model, (pytest.fail("a batch was read") for _ in range(1)), reason)
 
 

@@ -11,8 +11,9 @@ from torch import distributed, nn
 from tqdm.auto import tqdm
 
 from accelerate import PartialState
-from hf_dropaut.inference import calibrate, fit_scale_vectors, unit_statistics, why_not_calibrate
-from hf_dropaut.inference.calibration.sample import MAX_ROWS
+from hf_dropaut.heads import why_not_change_head
+from hf_dropaut.heads.sample import MAX_ROWS
+from hf_dropaut.inference import calibrate, fit_scale_vectors, unit_statistics
 from hf_dropaut.inference.scale_sites import scale_layers
 from hf_dropaut.layers import named_layers
 from hf_dropaut.patching.models import refresh_guards
@@ -54,7 +55,7 @@ def fit_once(model: Any, data: Data, batch_size: int, seed: int, **options: Any)
 
 def calibrate_on_validation(model: nn.Module, data: Data, batch_size: int, seed: int) -> dict[str, Any] | None:
     """Fold a temperature into the model, in every process. None for a task that has no use for one."""
-    if why_not_calibrate(model):
+    if why_not_change_head(model):
         return None
     rows = np.random.default_rng(seed).permutation(len(data.validation.labels))[:MAX_ROWS]
     return asdict(calibrate(model, my_batches(data.validation, batch_size, rows, "Calibrating")))

@@ -1,6 +1,5 @@
 """Temperature scaling (Guo et al. 2017), folded into the last linear layer so that the model stays stock."""
 
 from .apply import Calibration, calibrate
-from .head import why_not_calibrate
 
-__all__ = ["Calibration", "calibrate", "why_not_calibrate"]
+__all__ = ["Calibration", "calibrate"]

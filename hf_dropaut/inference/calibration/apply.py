@@ -1,17 +1,16 @@
 """`calibrate`: one pass over held-out batches, a fit that all processes share, and the change to the weights."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import torch
-from torch import distributed, nn
+from torch import nn
 
-from ...batches import eval_mode, forked_rng, unwrap
-from ...errors import DropAutError, brief
+from ...batches import unwrap
+from ...heads.finding import UnsuitableHeadError, why_not_change_head
+from ...heads.passes import read_in_every_process
+from ...heads.sample import Batch
 from .evidence import Evidence, read_evidence
-from .head import CannotCalibrateError, why_not_calibrate
-from .sample import Batch, sample_batches
 from .temperature import LossCurves, fit_temperature
 
 MIN_ROWS = 50
@@ -59,12 +58,12 @@ def calibrate(model: nn.Module, held_out: Iterable[Batch] | Batch) -> Calibratio
             arguments with "labels", or `(inputs, labels)`. The model sees at most 4,096 rows in each process, once.
             They are spread over the whole set if it has a length, and are otherwise the first.
     """
-    if reason := why_not_calibrate(model):
+    if reason := why_not_change_head(model):
         return Calibration(reason=reason)
     model = unwrap(model)
     try:
-        evidence = _pooled(_read_in_every_process(model, held_out))
-    except CannotCalibrateError as error:
+        evidence = _pooled(read_in_every_process(model, held_out, read_evidence))
+    except UnsuitableHeadError as error:
         return Calibration(reason=str(error))
 
     head = model.get_submodule(evidence.head)
@@ -84,42 +83,17 @@ def calibrate(model: nn.Module, held_out: Iterable[Batch] | Batch) -> Calibratio
     return Calibration(fit.temperature, rows, before, fit.log_loss)
 
 
-def _read_in_every_process(model: nn.Module, held_out: Iterable[Batch] | Batch) -> list[Evidence]:
-    """The evidence of each process that has any. What stops one stops them all, so that none is left waiting."""
-    failure: Exception | None = None
-    found: Evidence | Exception | None
-    try:
-        with torch.no_grad(), eval_mode(model), _generators_restored(model, held_out):
-            found = read_evidence(model, sample_batches(held_out))
-    except CannotCalibrateError as error:
-        found = error
-    except Exception as error:
-        failure = error
-        found = DropAutError(f"Calibration failed in another process: {brief(error)}")
-
-    everyone = [found]
-    if distributed.is_available() and distributed.is_initialized():
-        everyone *= distributed.get_world_size()
-        distributed.all_gather_object(everyone, found)
-    if failure is not None:
-        raise failure
-    for outcome in everyone:
-        if isinstance(outcome, Exception):
-            raise outcome
-    return [outcome for outcome in everyone if isinstance(outcome, Evidence)]
-
-
 def _pooled(shares: Sequence[Evidence]) -> Evidence:
     """All the evidence as one. Processes that read the same rows count once."""
     if not shares:
-        raise CannotCalibrateError("there are no labelled held-out rows")
+        raise UnsuitableHeadError("there are no labelled held-out rows")
     distinct: list[Evidence] = []
     for share in shares:
         if not any(share.curves.is_close_to(other.curves) for other in distinct):
             distinct.append(share)
     doubts = set.intersection(*(share.doubts for share in distinct))
     if doubts:
-        raise CannotCalibrateError(min(doubts))
+        raise UnsuitableHeadError(min(doubts))
     return Evidence(shares[0].head, LossCurves.joined([share.curves for share in distinct]), doubts)
 
 
@@ -132,14 +106,3 @@ def _divide(head: nn.Module, temperature: float) -> bool:
     for parameter in parameters:
         parameter.div_(temperature)
     return True
-
-
-@contextmanager
-def _generators_restored(model: nn.Module, held_out: object) -> Iterator[None]:
-    """Put back whatever a loader, a collator or the model draws from."""
-    with ExitStack() as stack:
-        for device in {parameter.device for parameter in model.parameters()}:
-            stack.enter_context(forked_rng(device))
-        if isinstance(generator := getattr(held_out, "generator", None), torch.Generator):
-            stack.callback(generator.set_state, generator.get_state())
-        yield

@@ -1,20 +1,15 @@
 """The held-out pass: which layer gives the logits, and each row's loss at each temperature."""
 
-import inspect
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import partial
-from typing import Any
 
 from torch import Tensor, nn
 
-from ...batches import logits_of, to_device
-from ...errors import DropAutError
-from .head import CannotCalibrateError, check_head, linear_layers, problem_type, trace_head
-from .sample import LABEL_KEYS, Batch, split_labels
+from ...heads.finding import UnsuitableHeadError, problem_type
+from ...heads.passes import NOT_CLASSES, classes_of, run_to_head
+from ...heads.sample import Batch
 from .temperature import LossCurves
 
-_NOT_CLASSES = "the labels are not classes of the model's logits"
 _ONE_HOT = "the labels are one-hot, which could mean a softmax or sigmoids, so give each row's class as a number"
 _NOT_LOGITS = "the model's outputs look like estimates of the labels, as in a regression, and not like logits"
 
@@ -36,15 +31,7 @@ def read_evidence(model: nn.Module, batches: Iterable[Batch]) -> Evidence | None
     is_one_hot = True
     raw_error = 0.0  # how much further the outputs are from yes-or-no labels than their sigmoids are
     for batch in batches:
-        inputs, labels = split_labels(to_device(model, batch))
-        if not isinstance(labels, Tensor):
-            raise CannotCalibrateError('the held-out batches have no tensor of "labels", and are not (inputs, labels)')
-        candidates = linear_layers(model) if head is None else [head]
-        name, logits = trace_head(model, candidates, partial(_logits, model, inputs, labels))
-        if head is None:
-            check_head(model, name, logits)
-            head = name
-        labels = labels.to(logits.device)
+        head, logits, labels = run_to_head(model, batch, head)
         if labels.numel() == logits.numel():
             answers = _answers(logits, labels)
             parts.append(LossCurves.of_answers(logits, answers))
@@ -54,7 +41,7 @@ def read_evidence(model: nn.Module, batches: Iterable[Batch]) -> Evidence | None
                 raw_error += float(errors[answers >= 0].sum())
                 continue
         else:
-            parts.append(LossCurves.of_classes(logits, _classes(logits, labels)))
+            parts.append(LossCurves.of_classes(logits, classes_of(logits, labels)))
         is_one_hot = False
 
     if head is None or not any(len(part.counts) for part in parts):
@@ -63,48 +50,10 @@ def read_evidence(model: nn.Module, batches: Iterable[Batch]) -> Evidence | None
     return Evidence(head, LossCurves.joined(parts), doubts)
 
 
-def _logits(model: nn.Module, inputs: Any, labels: Tensor) -> Tensor:
-    """The model's logits. It gets the labels only if it demands them, and no column that it does not take."""
-    signature = inspect.signature(model.forward)
-    parameters = signature.parameters
-    args = []
-    kwargs = {}
-    if not isinstance(inputs, Mapping):
-        args = list(inputs) if isinstance(inputs, tuple | list) else [inputs]
-    elif any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
-        kwargs = dict(inputs)
-    else:
-        kwargs = {key: value for key, value in inputs.items() if key in parameters}
-    for key in LABEL_KEYS:
-        if key in parameters and parameters[key].default is inspect.Parameter.empty:
-            kwargs[key] = labels
-    try:
-        signature.bind(*args, **kwargs)
-    except TypeError as error:
-        raise CannotCalibrateError(f"the held-out batches do not fit the model's forward ({error})") from None
-    output = model(*args, **kwargs)
-    try:
-        logits = logits_of(getattr(output, "logits", output))
-    except DropAutError:
-        raise CannotCalibrateError("the model returns no logits") from None
-    if logits.ndim == 0:
-        raise CannotCalibrateError("the model returns no logits")
-    return logits
-
-
-def _classes(logits: Tensor, labels: Tensor) -> Tensor:
-    """One class for each prediction, shaped as the logits without their last axis."""
-    width = logits.shape[-1]
-    is_shaped = labels.squeeze().shape == logits[..., 0].squeeze().shape
-    if labels.is_floating_point() or width == 1 or not is_shaped or (labels.long() >= width).any():
-        raise CannotCalibrateError(_NOT_CLASSES)
-    return labels.reshape(logits.shape[:-1]).long()
-
-
 def _answers(logits: Tensor, labels: Tensor) -> Tensor:
     """A 1 or a 0 for each logit, or -100 for no answer."""
     answers = labels.float()
     is_shaped = labels.squeeze().shape == logits.squeeze().shape
     if not is_shaped or not ((answers == 0) | (answers == 1) | (answers == -100)).all():
-        raise CannotCalibrateError(_NOT_CLASSES)
+        raise UnsuitableHeadError(NOT_CLASSES)
     return answers.reshape(logits.shape)

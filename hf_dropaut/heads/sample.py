@@ -1,4 +1,4 @@
-"""At most a few thousand rows of the held-out batches, spread over them all, since a set may be sorted by class."""
+"""At most a few thousand rows of some batches, spread over them all, since a set may be sorted by class."""
 
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -10,7 +10,7 @@ from accelerate.utils import recursively_apply
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
-from ...errors import DropAutError
+from ..errors import DropAutError
 
 Batch = Mapping[str, Any] | Sequence[Any]
 
@@ -22,9 +22,9 @@ _REMEDY = (
 )
 
 
-def sample_batches(held_out: Iterable[Batch] | Batch) -> Iterator[Batch]:
+def sample_batches(data: Iterable[Batch] | Batch) -> Iterator[Batch]:
     """The batches to run the model on."""
-    batches = _as_batches(held_out)
+    batches = _as_batches(data)
     if type(batches) is DataLoader and batches.batch_sampler and not isinstance(batches.dataset, IterableDataset):
         batches = _thinned_loader(batches)
     count = _length(batches)
@@ -52,17 +52,17 @@ def split_labels(batch: Batch) -> tuple[Any, Any]:
     return batch, None
 
 
-def _as_batches(held_out: Any) -> Iterable[Batch]:
-    is_dataset = isinstance(held_out, Dataset) and not isinstance(held_out, IterableDataset)
-    is_table = hasattr(held_out, "column_names") or hasattr(held_out, "columns")
-    if is_dataset or is_table or isinstance(held_out, str | Tensor | np.ndarray) or not isinstance(held_out, Iterable):
-        raise DropAutError(f"held_out is a {type(held_out).__name__}, not an iterable of batches. {_REMEDY}")
-    if isinstance(held_out, Mapping) or isinstance(split_labels(held_out)[1], Tensor | np.ndarray):  # type: ignore[arg-type]
-        size = _size(held_out)  # type: ignore[arg-type]
-        if size > BATCH_SIZE and _has_rows(held_out, size):
-            return (_take(held_out, rows) for rows in _spread(size, MAX_ROWS).split(BATCH_SIZE))
-        return [held_out]  # type: ignore[list-item]
-    return held_out
+def _as_batches(data: Any) -> Iterable[Batch]:
+    is_dataset = isinstance(data, Dataset) and not isinstance(data, IterableDataset)
+    is_table = hasattr(data, "column_names") or hasattr(data, "columns")
+    if is_dataset or is_table or isinstance(data, str | Tensor | np.ndarray) or not isinstance(data, Iterable):
+        raise DropAutError(f"The data are a {type(data).__name__}, not an iterable of batches. {_REMEDY}")
+    if isinstance(data, Mapping) or isinstance(split_labels(data)[1], Tensor | np.ndarray):  # type: ignore[arg-type]
+        size = _size(data)  # type: ignore[arg-type]
+        if size > BATCH_SIZE and _has_rows(data, size):
+            return (_take(data, rows) for rows in _spread(size, MAX_ROWS).split(BATCH_SIZE))
+        return [data]  # type: ignore[list-item]
+    return data
 
 
 def _thinned_loader(loader: DataLoader) -> Iterable[Batch]:
@@ -101,7 +101,7 @@ def _size(batch: Batch) -> int:
     token_ids = inputs.get("input_ids") if isinstance(inputs, Mapping) else None
     is_one_text = isinstance(token_ids, list) or getattr(token_ids, "ndim", None) == 1
     if is_one_text or isinstance(labels, int | float | np.ndarray | np.number) or getattr(labels, "ndim", None) == 0:
-        raise DropAutError(f"held_out holds single rows, or values that are not tensors. {_REMEDY}")
+        raise DropAutError(f"The data hold single rows, or values that are not tensors. {_REMEDY}")
     return len(labels)
 
 

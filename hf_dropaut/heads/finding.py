@@ -1,4 +1,4 @@
-"""Whether a model has a last linear layer that can safely be divided by a temperature."""
+"""A classifier's head, the linear layer that gives its logits, and whether its weights can safely be changed."""
 
 import itertools
 from collections import Counter
@@ -9,21 +9,21 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from ...batches import unwrap
+from ..batches import unwrap
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _NOT_LINEAR = "the model's logits are not the output of one linear layer"
-_LANGUAGE_MODEL = "a language model is not calibrated"
+_LANGUAGE_MODEL = "a language model is left as it is"
 
 
-class CannotCalibrateError(Exception):
+class UnsuitableHeadError(Exception):
     """The model must stay as it is. The message is the reason, as a phrase for a user."""
 
 
-def why_not_calibrate(model: nn.Module) -> str | None:
-    """Why `calibrate` would leave this model alone whatever the data, as a phrase for a user. None if it might apply.
+def why_not_change_head(model: nn.Module) -> str | None:
+    """Why this model's head must stay as it is whatever the data, as a phrase for a user. None if it may change.
 
-    It runs nothing. With None, the held-out pass may still find a reason.
+    It runs nothing. With None, a pass over the data may still find a reason.
     """
     model = unwrap(model)
     if reason := _why_not_a_classifier(model):
@@ -36,7 +36,7 @@ def why_not_calibrate(model: nn.Module) -> str | None:
         layers = {name: layer for name, layer in layers.items() if layer.out_features == width} or layers
     reasons = []
     for name in reversed(layers):
-        if (reason := _why_not_divide(model, name)) is None:
+        if (reason := _why_not_write(model, name)) is None:
             return None
         reasons.append(reason)
     return reasons[0] if reasons else _NOT_LINEAR
@@ -65,11 +65,11 @@ def trace_head(model: nn.Module, names: Iterable[str], forward: Callable[[], Ten
             hooks.enter_context(model.get_submodule(name).register_forward_hook(partial(record, name), prepend=True))
         logits = forward()
     if not logits.isfinite().all():
-        raise CannotCalibrateError("the model's logits are not all finite")
+        raise UnsuitableHeadError("the model's logits are not all finite")
     for name, output in latest.values():
         if calls[name] == 1 and (matched := _as_output(logits, output)) is not None:
             return name, matched
-    raise CannotCalibrateError(_NOT_LINEAR)
+    raise UnsuitableHeadError(_NOT_LINEAR)
 
 
 def check_head(model: nn.Module, name: str, logits: Tensor) -> None:
@@ -77,9 +77,9 @@ def check_head(model: nn.Module, name: str, logits: Tensor) -> None:
     vocabularies = [module.num_embeddings for module in model.modules() if isinstance(module, nn.Embedding)]
     is_over_tokens = logits.ndim > 2 and bool(vocabularies) and not _is_named_a_classifier(model)
     if is_over_tokens and logits.shape[-1] in (vocabularies[0], max(vocabularies)):
-        raise CannotCalibrateError(_LANGUAGE_MODEL)
-    if reason := _why_not_divide(model, name):
-        raise CannotCalibrateError(reason)
+        raise UnsuitableHeadError(_LANGUAGE_MODEL)
+    if reason := _why_not_write(model, name):
+        raise UnsuitableHeadError(reason)
 
 
 def _as_output(logits: Tensor, output: Tensor) -> Tensor | None:
@@ -127,7 +127,7 @@ def _is_sharded(parameter: Tensor) -> bool:
     return type(parameter).__name__ in ("DTensor", "FlatParameter") or hasattr(parameter, "ds_numel")
 
 
-def _why_not_divide(model: nn.Module, name: str) -> str | None:
+def _why_not_write(model: nn.Module, name: str) -> str | None:
     layer = model.get_submodule(name)
     own = dict(layer.named_parameters(recurse=False))
     if any(type(parameter) is not nn.Parameter or parameter.dtype not in _FLOATS for parameter in own.values()):
