@@ -5,6 +5,7 @@ Importing this package also lets the Auto classes and `pipeline()` load patched 
 
 from .comparison import Verdict, compare
 from .errors import DropAutError
+from .heads import HeadStart, start_head
 from .inference import Calibration, calibrate, drop_rates, export_plain, fit_scale_vectors, mc_predict
 from .layers import BottleneckDropAut, DropAut, UnitsDropAut
 from .layers.config import DropAutConfig
@@ -20,6 +21,7 @@ __all__ = [
     "DropAut",
     "DropAutConfig",
     "DropAutError",
+    "HeadStart",
     "Reading",
     "Steering",
     "UnitsDropAut",
@@ -32,5 +34,6 @@ __all__ = [
     "mc_predict",
     "patch_config",
     "patch_model",
+    "start_head",
     "steer",
 ]

@@ -3,7 +3,7 @@
 import inspect
 import itertools
 import random
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -15,6 +15,8 @@ from torch import Tensor, nn
 from .errors import DropAutError
 
 IGNORED_LABEL = -100
+
+LossFunction = Callable[[Any, Any], float | Tensor]  # of a model and a batch
 
 
 @contextmanager

@@ -31,8 +31,7 @@ def why_not_change_head(model: nn.Module) -> str | None:
     if any(_is_sharded(parameter) for parameter in model.parameters()):
         return "the model's weights are sharded"
     layers = linear_layers(model)
-    if _is_named_a_classifier(model):
-        width = model.config.num_labels  # type: ignore[union-attr]
+    if width := stated_classes(model):
         layers = {name: layer for name, layer in layers.items() if layer.out_features == width} or layers
     reasons = []
     for name in reversed(layers):
@@ -44,6 +43,11 @@ def why_not_change_head(model: nn.Module) -> str | None:
 
 def linear_layers(model: nn.Module) -> dict[str, nn.Linear]:
     return {name: module for name, module in model.named_modules() if isinstance(module, nn.Linear)}
+
+
+def stated_classes(model: nn.Module) -> int | None:
+    """The number of labels, if the model's class and config give it."""
+    return model.config.num_labels if _is_named_a_classifier(model) else None  # type: ignore[union-attr,return-value]
 
 
 def problem_type(model: nn.Module) -> str | None:

@@ -36,7 +36,7 @@ def sample_batches(data: Iterable[Batch] | Batch) -> Iterator[Batch]:
             share = MAX_ROWS / (count * size)
         # A loader with a length is read to its end: Accelerate's keep the processes in step, and tidy up there.
         if room > 0 and size and _is_kept(index, share):
-            yield batch if size <= room else _take(batch, _spread(size, room))
+            yield batch if size <= room else _take(batch, spread(size, room))
             room -= size
         if room <= 0 and count is None:
             return
@@ -60,7 +60,7 @@ def _as_batches(data: Any) -> Iterable[Batch]:
     if isinstance(data, Mapping) or isinstance(split_labels(data)[1], Tensor | np.ndarray):  # type: ignore[arg-type]
         size = _size(data)  # type: ignore[arg-type]
         if size > BATCH_SIZE and _has_rows(data, size):
-            return (_take(data, rows) for rows in _spread(size, MAX_ROWS).split(BATCH_SIZE))
+            return (_take(data, rows) for rows in spread(size, MAX_ROWS).split(BATCH_SIZE))
         return [data]  # type: ignore[list-item]
     return data
 
@@ -105,9 +105,10 @@ def _size(batch: Batch) -> int:
     return len(labels)
 
 
-def _spread(size: int, limit: int) -> Tensor:
+def spread(size: int, limit: int) -> Tensor:
+    """At most `limit` evenly spaced positions among `size`."""
     kept = min(size, limit)
-    return torch.arange(kept) * size // kept
+    return torch.arange(kept) * size // max(kept, 1)
 
 
 def _has_rows(batch: Any, size: int) -> bool:

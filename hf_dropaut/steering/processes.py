@@ -1,9 +1,12 @@
 """What the processes of one run do together."""
 
 from collections.abc import Sequence
+from typing import TypeVar
 
 import torch
 from torch import Tensor, distributed
+
+Value = TypeVar("Value")
 
 
 def count() -> int:
@@ -18,6 +21,14 @@ def averaged(values: Sequence[float | Tensor], device: torch.device) -> list[flo
     if count() > 1:
         distributed.all_reduce(stacked.div_(count()))
     return stacked.tolist()
+
+
+def of_the_first(value: Value) -> Value:
+    """The first process's value, in every process."""
+    values = [value]
+    if count() > 1:
+        distributed.broadcast_object_list(values)
+    return values[0]
 
 
 def say(line: str) -> None:

@@ -13,7 +13,7 @@ from torch import Tensor
 from ..batches import device_of
 from ..errors import DropAutError, check_count
 from ..layers.config import KindsChoice, checked_kinds
-from . import processes, report
+from . import processes, report, sharpness
 from .checks import check_networks_learn
 from .controller import Controller, Reading
 from .dropout import SiteRate, SteeredDropout
@@ -62,6 +62,7 @@ class Steering:
         self._steps = 0
         self._held_out_batches = 0
         self._plan = "The run has not begun."
+        self._start: str | None = None
         self._notes: list[str] = []
         self._final_rates: list[SiteRate] = []
 
@@ -107,15 +108,24 @@ class Steering:
         self._active = active
         self._steps = 0
         self._held_out_batches = 0
+        self._start = None
         self._notes = []
         self._apply(active)
         if self._loaded is not None:
             self.load_state_dict(self._loaded)
             self._loaded = None
 
+    def note_start(self, sentence: str | None) -> None:
+        """Record what an adapter did to the model before the first step."""
+        self._start = sentence
+
+    def note(self, sentence: str) -> None:
+        """Add to the summary what an adapter does in this run."""
+        self._notes.append(sentence)
+
     def announce(self) -> None:
         """Print what steering is going to do."""
-        processes.say(self._plan)
+        processes.say(self._opening())
 
     def step(self, loss: float | Tensor | None) -> None:
         """Call this once for each optimiser step, on every process, with the training loss. None passes over a step."""
@@ -141,10 +151,11 @@ class Steering:
 
     def summary(self) -> str:
         """What was done to the model that you now hold, with a row for each kind of dropout."""
-        lines = [self._plan, *report.table(self._site_rates(), self.strength), *self._notes]
+        lines = [self._opening(), *report.table(self._site_rates(), self.strength), *self._notes]
         if self._active and (idle := self._active.dropout.idle()):
             lines.append(report.never_ran(idle))
-        if any(reading.strength for reading in self._controller.history):
+        has_dropped = any(reading.strength for reading in self._controller.history)
+        if has_dropped or self._start or sharpness.NOTE in self._notes:
             lines.append(report.NOT_PROOF)
         return "\n".join(lines)
 
@@ -158,6 +169,8 @@ class Steering:
         """Plain data, for a checkpoint of your own loop. With several processes, call it on each or on one."""
         state = self._controller.state_dict()
         state |= {"step": self._steps, "held_out_batches": self._held_out_batches}
+        if self._start:
+            state["start"] = self._start
         if self._active:
             state["losses"] += [float(loss.float().mean()) for loss in self._active.unread]
         if self._active and self._active.watcher:
@@ -171,6 +184,7 @@ class Steering:
         self._controller.strength = self._active.dropout.present_strength()  # for a state that has no rule in it
         self._controller.load_state_dict(state)
         self._active.unread = []
+        self._start = state.get("start")
         self._steps = state.get("step", self._steps)
         self._held_out_batches = state.get("held_out_batches", len(state["history"]))
         self._apply(self._active)
@@ -226,6 +240,9 @@ class Steering:
                 "This steering is not running. Use it inside its `with` block, or while its trainer trains."
             )
         return self._active
+
+    def _opening(self) -> str:
+        return f"{self._plan} {self._start}" if self._start else self._plan
 
     def _site_rates(self) -> list[SiteRate]:
         return self._active.dropout.rates(self.strength) if self._active else self._final_rates

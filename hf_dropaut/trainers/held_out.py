@@ -2,8 +2,7 @@
 
 import itertools
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -14,26 +13,13 @@ from transformers import Trainer
 
 from ..batches import forked_rng
 from ..errors import DropAutError
+from .attributes import replaced
 from .rows import is_indexable, is_same_data, select
 from .set_aside import MOST_ROWS, in_memory
 
 MOST_BATCHED_ROWS = 4096  # of a held-out set, unless that is under 32 batches
 
 Batch = dict[str, Any]
-
-
-@contextmanager
-def replaced(owner: object, name: str, value: object) -> Iterator[None]:
-    """An attribute of one object, for a while."""
-    before = vars(owner).get(name, ...)
-    setattr(owner, name, value)
-    try:
-        yield
-    finally:
-        if before is ...:
-            delattr(owner, name)
-        else:
-            setattr(owner, name, before)
 
 
 def checked(trainer: Trainer, held_out: Any) -> Any:

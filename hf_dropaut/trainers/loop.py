@@ -1,7 +1,7 @@
 """One run of a loop that the user writes, as a `Steering` sees it."""
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -10,12 +10,11 @@ from accelerate.utils import find_batch_size, recursively_apply, send_to_device
 from torch import Tensor, nn
 from torch.utils.data import Dataset, IterableDataset
 
-from ..batches import device_of, logits_of, run, to_device, unwrap
+from ..batches import LossFunction, device_of, logits_of, run, to_device, unwrap
 from ..errors import DropAutError
 from ..steering.run import aside, measure
 from .finish import calibrated
 
-LossFunction = Callable[[Any, Any], float | Tensor]
 _MOST_SKIPPED = 1000  # batches that a loader is read past, to resume where it was
 
 

@@ -4,19 +4,25 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import wraps
+from pathlib import Path
 from typing import Any
 
 from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, get_last_checkpoint
 
 from ..errors import DropAutError
 from ..heads import why_not_change_head
 from ..patching.adapters import save_sites_with_prompts
 from ..patching.migrations import format_1
-from ..steering import Steering
+from ..steering import Steering, sharpness
 from ..steering.checks import check_optimizer
 from ..steering.pretrained import is_pretrained
+from .attributes import replaced
+from .average import AdapterAverage, is_adapted_language_model
+from .effort import check_two_passes, two_passes
 from .finish import add_to_card
-from .held_out import checked, prepared, replaced
+from .head_start import started_head
+from .held_out import checked, prepared
 from .rows import is_indexable
 from .set_aside import SHARE, Split, check_loader_reads, set_aside
 from .trainer_run import TrainerRun, TrainingLosses
@@ -39,6 +45,9 @@ class Options:
     held_out: Any
     epochs: float | None
     calibrate: bool
+    head_start: bool
+    average: bool
+    effort: str
     has_schedule: bool
     is_asked: bool
 
@@ -53,6 +62,8 @@ def steer_trainer(trainer: Trainer, steering: Steering, options: Options) -> Non
         )
     if not options.has_schedule:
         checked(trainer, options.held_out)
+    if options.effort == sharpness.HIGH:
+        check_two_passes(trainer)
     save_sites_with_prompts(trainer.model)
     callback = SteerTraining(trainer, steering, options)
     trainer.add_callback(callback)
@@ -60,7 +71,7 @@ def steer_trainer(trainer: Trainer, steering: Steering, options: Options) -> Non
 
     @wraps(train)
     def steered_train(*args: Any, **kwargs: Any) -> Any:
-        with callback.around_training():
+        with callback.around_training(args[0] if args else kwargs.get("resume_from_checkpoint")):
             return train(*args, **kwargs)
 
     trainer.train = steered_train
@@ -113,16 +124,20 @@ class SteerTraining(TrainerCallback):
         self.options = options
         self._is_pretrained: bool | None = None
         self._split: Split | None = None
+        self._resume_from: str | bool | None = None
 
     @contextmanager
-    def around_training(self) -> Iterator[None]:
+    def around_training(self, resume_from: str | bool | None) -> Iterator[None]:
         trainer = self.trainer
+        self._resume_from = resume_from
         if self._is_pretrained is None:  # before a checkpoint is loaded, and before the weights are sharded
             self._is_pretrained = is_pretrained(trainer.model)
         with ExitStack() as cleanup:
             self._choose_held_out()
             if self._split is not None:
                 cleanup.enter_context(replaced(trainer, "train_dataset", self._split.rest))
+            if self.options.effort == sharpness.HIGH:
+                cleanup.enter_context(two_passes(trainer))
             self._losses = TrainingLosses(trainer)
             cleanup.enter_context(self._losses.recording())
             handler = trainer.callback_handler
@@ -147,16 +162,27 @@ class SteerTraining(TrainerCallback):
             self._origin,
             epochs=self.options.epochs,
             calibrate=self.options.calibrate,
+            average=self._new_average(state),
         )
         self._run.check()
         self.steering.begin(self._run, is_pretrained=bool(self._is_pretrained))
         if state.global_step:
             saved = state.stateful_callbacks.get(STATE_KEY) or format_1.callback_state(state.stateful_callbacks)
             self.steering.load_state_dict(saved | {"step": state.global_step})
+        elif self.options.head_start and self._is_pretrained:
+            self.steering.note_start(started_head(self._run))
+        if self.options.effort == sharpness.HIGH:
+            self.steering.note(sharpness.NOTE)
         self.steering.announce()
 
     def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         self.steering.step(self._run.training_loss(state.global_step))
+        if self._run.average:
+            self._run.average.update(state.global_step)
+
+    def on_save(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        if self._run.average and args.should_save:
+            self._run.average.save(Path(args.output_dir, f"{PREFIX_CHECKPOINT_DIR}-{state.global_step}"))
 
     def on_epoch_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         if self._run.steps_per_pass is None and not control.should_training_stop:  # a stream has run out
@@ -179,6 +205,20 @@ class SteerTraining(TrainerCallback):
     def on_train_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         has_best = args.load_best_model_at_end and state.best_model_checkpoint is not None
         self.steering.close(kept_step=state.best_global_step if has_best else state.global_step)
+
+    def _new_average(self, state: TrainerState) -> AdapterAverage | None:
+        """None unless a held-out loss can judge the mean, and the user has not asked for the best checkpoint."""
+        trainer = self.trainer
+        is_wanted = self.options.average and self._is_pretrained and not trainer.args.load_best_model_at_end
+        can_judge = self._held_out is not None and not hasattr(trainer, "ref_model")
+        is_sharded = trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled
+        if not (is_wanted and can_judge and is_adapted_language_model(trainer.model)) or is_sharded:
+            return None
+        average = AdapterAverage(trainer.model, state.max_steps)
+        if state.global_step and self._resume_from:
+            is_latest = self._resume_from is True
+            average.load(Path(get_last_checkpoint(trainer.args.output_dir) if is_latest else str(self._resume_from)))
+        return average
 
     def _choose_held_out(self) -> None:
         trainer = self.trainer
@@ -209,8 +249,5 @@ class SteerTraining(TrainerCallback):
             return SHARE
         has_stock_loader = trainer.get_train_dataloader.__module__.partition(".")[0] in _LIBRARIES
         is_cheap = SHARE_TO_CALIBRATE * rows >= ROWS_TO_CALIBRATE and has_stock_loader
-        return (
-            SHARE_TO_CALIBRATE
-            if self.options.calibrate and is_cheap and not why_not_change_head(trainer.model)
-            else 0.0
-        )
+        calibrates = self.options.calibrate and not why_not_change_head(trainer.model)
+        return SHARE_TO_CALIBRATE if calibrates and is_cheap else 0.0

@@ -4,10 +4,9 @@ Callbacks are not told the loss. So this one trainer's `training_step` and `comp
 losses come from the same method, on the same scale, whatever a subclass does in it.
 """
 
-import copy
 import math
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -16,10 +15,16 @@ from torch.utils.data import DataLoader
 from transformers import Trainer
 
 from ..errors import DropAutError, brief
+from ..steering import processes
 from ..steering.run import aside, measure
+from .attributes import figures_kept, replaced
+from .average import MIN_BATCHES, AdapterAverage
 from .finish import calibrated
-from .held_out import Batch, HeldOutBatches, replaced
+from .held_out import Batch, HeldOutBatches
 from .rows import is_indexable
+
+_STEPS_FOR_A_JUDGING_BATCH = 20  # so that judging an average adds about 5% to a short run
+_MOST_JUDGING_BATCHES = 64
 
 
 class TrainingLosses:
@@ -80,6 +85,7 @@ class TrainerRun:
         dataset: The held-out examples, or None.
         origin: Where they come from, in words.
         epochs: The passes in the run, if the user has said.
+        average: The mean of the adapter's weights, if one is kept.
     """
 
     def __init__(
@@ -91,10 +97,12 @@ class TrainerRun:
         *,
         epochs: float | None,
         calibrate: bool,
+        average: AdapterAverage | None,
     ) -> None:
         self.trainer = trainer = losses.trainer
         self.losses = losses
         self.calibrate = calibrate
+        self.average = average
         self.model: nn.Module = trainer.model
         self.total_steps: int = trainer.state.max_steps
         self.has_reference = hasattr(trainer, "ref_model")  # with adapters, the model is its own reference
@@ -121,17 +129,20 @@ class TrainerRun:
         return None if is_short else loss
 
     def held_out_loss(self, number: int) -> Tensor:
-        """One whole step's worth, by the path that `Trainer.training_step` takes."""
-        trainer = self.trainer
+        """One whole step's worth."""
         assert self.batches is not None
-        drawn = (self.batches[number * self._accumulation + index] for index in range(self._accumulation))
-        batches, items = trainer.get_batch_samples(drawn, self._accumulation, trainer.args.device)
+        return self.loss_of([self.batches[number * self._accumulation + index] for index in range(self._accumulation)])
+
+    def loss_of(self, micro_batches: list[Batch]) -> Tensor:
+        """By the path that `Trainer.training_step` takes."""
+        trainer = self.trainer
+        batches, items = trainer.get_batch_samples(iter(micro_batches), len(micro_batches), trainer.args.device)
         # DataParallel changes the scale of the loss. DDP does not, and would wait for the other processes.
         model = trainer.model_wrapped if isinstance(trainer.model_wrapped, nn.DataParallel) else trainer.model
         options = {"skip_logits": True} if self._can_skip_logits() else {}
-        with _figures_kept(trainer), trainer.compute_loss_context_manager():
+        with figures_kept(trainer), trainer.compute_loss_context_manager():
             losses = [
-                self.losses.compute_loss(model, self._prepared(batch, options), num_items_in_batch=items).mean()
+                self.losses.compute_loss(model, self.prepared(batch, options), num_items_in_batch=items).mean()
                 for batch in batches
             ]
         return self.losses.of_step(losses, items is not None)
@@ -151,14 +162,24 @@ class TrainerRun:
             ) from error
 
     def finish(self) -> str | None:
+        if self.average is not None:  # a language model, which gets no temperature
+            return self.average.keep_if_better(self._held_out_losses)
         if not self.calibrate:
             return None
         with aside(self.model):
             held_out = self.batches
-            batches = None if held_out is None else (self._prepared(held_out[i], {}) for i in range(len(held_out)))
+            batches = None if held_out is None else (self.prepared(held_out[i], {}) for i in range(len(held_out)))
             return calibrated(self.model, batches)
 
-    def _prepared(self, batch: Batch, options: Batch) -> Batch:
+    def _held_out_losses(self) -> list[float]:
+        assert self.batches is not None
+        affordable = max(2 * MIN_BATCHES, self.total_steps * self._accumulation // _STEPS_FOR_A_JUDGING_BATCH)
+        count = min(len(self.batches), affordable, _MOST_JUDGING_BATCHES)
+        with aside(self.model):
+            losses = [self.loss_of([self.batches[number]]) for number in range(count)]
+        return processes.averaged(losses, self.trainer.args.device)
+
+    def prepared(self, batch: Batch, options: Batch) -> Batch:
         # `_prepare_inputs` is what subclasses override to finish a batch. Nothing public calls it alone.
         prepared = self.trainer._prepare_inputs(batch)
         return {**prepared, **options} if options else prepared
@@ -168,24 +189,3 @@ class TrainerRun:
         is_stock = type(self.trainer).compute_loss is Trainer.compute_loss
         has_own_loss = self.trainer.label_smoother is None and self.trainer.compute_loss_func is None
         return self.trainer.args.use_liger_kernel and is_stock and has_own_loss
-
-
-@contextmanager
-def _figures_kept(trainer: Trainer) -> Iterator[None]:
-    """Subclasses add up side figures of each loss, in dicts and counters. Held-out batches must not count."""
-    with ExitStack() as cleanup:
-        for name, value in list(vars(trainer).items()):
-            if type(value) in (int, float) or (isinstance(value, dict) and "dataset" not in name):
-                cleanup.enter_context(replaced(trainer, name, _scratch_copy(value)))
-        yield
-
-
-def _scratch_copy(value: Any, depth: int = 3) -> Any:
-    if isinstance(value, Tensor) and value.numel() == 1:
-        return value.clone()
-    if not (isinstance(value, dict | list) and depth):
-        return value
-    scratch = copy.copy(value)
-    for key, item in value.items() if isinstance(value, dict) else ():
-        scratch[key] = _scratch_copy(item, depth - 1)
-    return scratch

@@ -24,7 +24,7 @@ SEARCHES = {
 }
 UNIFORM, SCALE, MONTE_CARLO = "", "scale", "mc"  # ways of predicting, written after a plus sign
 HELP = (
-    "stock (the untouched model), default (these settings, and a temperature), "
+    "stock (the untouched model), default (these settings, a head start and a temperature), "
     "grid (the best on validation of fixed-0, 0.1, 0.3, 0.5 and 0.7), fixed-RATE, strengths "
     "(the best of strength-0, 0.25, 0.5, 0.75 and 1), strength-S, optuna (ten trials over the kinds' rates), level, "
     "dropaut, units, bottleneck, paper[-VARIANT][-train] and concrete. Add +scale for scale vectors, or +mc for "

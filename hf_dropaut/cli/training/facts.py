@@ -29,6 +29,7 @@ def describe_run(
         "command": public_command(settings),
         "base_model": None if is_local(settings.model_name_or_path) else settings.model_name_or_path,
         "pretrained": settings.model_name_or_path is not None,
+        "head_start": progress.steering.get("start"),
         "best_epoch": progress.best["epoch"],
         "epochs": progress.validation[-1]["epoch"],
         "still_improving": is_still_improving(task, progress.validation, progress.best),

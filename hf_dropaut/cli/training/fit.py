@@ -51,6 +51,8 @@ def fit(
         set_seed(settings.seed + 1, device_specific=True)  # each process draws its own masks
         if resume and progress:
             loop.resume(resume, progress)
+        else:
+            loop.start_head()
         return loop
 
     loop = start(setup.data, checkpoints, resume, None)

@@ -17,10 +17,13 @@ from tqdm.auto import tqdm
 import hf_dropaut as hd
 from accelerate import Accelerator
 from hf_dropaut.errors import TrainingStoppedError
+from hf_dropaut.heads.start import rows_to_read, why_not_start_head
 from hf_dropaut.layers import all_layers, named_layers
+from hf_dropaut.steering.sharpness import HIGH, backward_uphill
 
 from ..data.batching import Batch, load_batches, shuffled_batches, spread_batch
 from .checkpoints import Checkpoints, Progress
+from .finish import my_batches
 from .interrupts import StopRequest, deferred_signals
 from .loop_steering import LossLog, ValidationBatches, held_strength, is_steered, mean_rate, replayed
 from .metrics import score
@@ -31,6 +34,7 @@ from .setup import Data
 _RATE_RECORDS = 40  # points on the plot of rates over time
 _RATE_PROBE = 2  # examples that each point is measured on
 _ORDER = 10  # a random stream
+_HEAD_SAMPLE = 12  # another
 
 
 class TrainingLoop:
@@ -69,6 +73,7 @@ class TrainingLoop:
         schedule = build_schedule(optimizer, optimizing, self.total_steps, self.steps_per_epoch)
         self.wrapped, self.optimizer, self.schedule = accelerator.prepare(model, optimizer, schedule)
         self.steering = self._start_steering(replay)
+        self._takes_two_passes = settings.effort == HIGH and is_steered(model)
 
         self.progress = Progress()
         self.best_weights: dict[str, Tensor] = {}
@@ -78,6 +83,20 @@ class TrainingLoop:
     @property
     def drop_rate(self) -> float:
         return mean_rate(self.model, self._probe())
+
+    def start_head(self) -> None:
+        """Call this before the first step of a run that is not resumed."""
+        settings, train = self.settings, self.data.train
+        if settings.no_head_start or not isinstance(self.steering, hd.Steering) or why_not_start_head(self.model):
+            return
+        order = np.random.default_rng([settings.seed, _HEAD_SAMPLE]).permutation(len(train.labels))
+        rows = order[: max(1, rows_to_read(self.total_steps * self.batch_size))]
+        began = time.monotonic()
+        start = hd.start_head(self.model, my_batches(train, settings.eval_batch_size, rows, "Starting the head"))
+        self.progress.seconds += time.monotonic() - began
+        if start.reason is None:
+            self.steering.note_start(str(start))
+            self.accelerator.print(start)
 
     def resume(self, checkpoint: Path, progress: Progress) -> None:
         assert self.checkpoints is not None
@@ -179,10 +198,11 @@ class TrainingLoop:
     def _step(self, micro_batches: list[Batch]) -> None:
         total = torch.zeros((), device=self.accelerator.device)
         for batch in micro_batches:
-            with nullcontext() if batch is micro_batches[-1] else self.accelerator.no_sync(self.wrapped):
-                loss = self._loss(self.wrapped, batch) / len(micro_batches)
-                self.accelerator.backward(loss)
-            total += loss.detach()
+            backward = partial(self._backward, batch, len(micro_batches), syncs=batch is micro_batches[-1])
+            if self._takes_two_passes:
+                total += backward_uphill(self.model, partial(backward, syncs=False), backward)
+            else:
+                total += backward()
         if self.settings.max_grad_norm:
             self.accelerator.clip_grad_norm_(self.model.parameters(), self.settings.max_grad_norm)
         self.optimizer.step()
@@ -191,6 +211,12 @@ class TrainingLoop:
         self._unchecked_losses.append(total)
         self.steering.step(total)
         self.progress.step += 1
+
+    def _backward(self, batch: Batch, parts: int, *, syncs: bool) -> Tensor:
+        with nullcontext() if syncs else self.accelerator.no_sync(self.wrapped):
+            loss = self._loss(self.wrapped, batch) / parts
+            self.accelerator.backward(loss)
+        return loss.detach()
 
     def _check_losses(self, request: StopRequest) -> int:
         """Stop if a recent loss is not finite. Returns the signal that any process has received."""

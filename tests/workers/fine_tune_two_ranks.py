@@ -1,0 +1,30 @@
+"""Two processes fine-tune with a head start, with two passes, and with an averaged adapter, and stay alike."""
+
+import sys
+from pathlib import Path
+
+import torch
+from torch import distributed
+
+sys.path.insert(0, str(Path(__file__).parents[1]))
+
+from tiny_trainer import adapter_trainer, steered, topical_trainer
+
+
+def assert_alike(model):
+    weights = torch.cat([parameter.detach().flatten() for parameter in model.parameters()])
+    gathered = [torch.empty_like(weights) for _ in range(2)]
+    distributed.all_gather(gathered, weights)
+    assert torch.equal(*gathered)
+
+
+options = {"use_cpu": True, "per_device_train_batch_size": 12, "gradient_accumulation_steps": 2}
+trainer = topical_trainer(sys.argv[1], learning_rate=1e-3, **options)
+assert trainer.args.world_size == 2
+assert "linear probe of 192 training rows" in steered(trainer, effort="high").summary()
+assert_alike(trainer.model)
+
+trainer = adapter_trainer(sys.argv[1], use_cpu=True, per_device_train_batch_size=4)
+assert "is the mean of" in steered(trainer).summary()
+assert_alike(trainer.model)
+distributed.destroy_process_group()
