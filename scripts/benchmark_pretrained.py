@@ -21,7 +21,7 @@ import transformers as tf
 
 import hf_dropaut as hd
 import pretrained_rivals as rivals
-from pretrained_rivals import HIGH, LONGER, NEFTUNE, STEERED, STOCK
+from pretrained_rivals import NEFTUNE, STEERED, STOCK
 from pretrained_scores import best_temperature, calibration_error, log_loss, predict, score
 from pretrained_tasks import ALL_ROWS, ANSWERS, IMAGES, PYTHIA, TASKS, VALUES, Task, prepare
 
@@ -60,7 +60,7 @@ def train_and_score(run: Run) -> dict[str, object]:
     with tempfile.TemporaryDirectory() as folder, redirect_stdout(io.StringIO()):
         arguments = tf.TrainingArguments(
             folder,
-            num_train_epochs=2 * task.epochs if run.method == LONGER else task.epochs,
+            num_train_epochs=task.epochs,
             learning_rate=task.learning_rate,
             per_device_train_batch_size=task.batch_size,
             warmup_steps=0.1,
@@ -75,11 +75,10 @@ def train_and_score(run: Run) -> dict[str, object]:
             disable_tqdm=True,
         )
         trainer = tf.Trainer(prepared.model, arguments, prepared.collator, prepared.train, prepared.validation)
-        if (run.method == STOCK or run.method.startswith(rivals.GRID_PREFIX)) and run.scores_test:
+        if run.method not in (STEERED, NEFTUNE) and run.scores_test:
             trainer.add_callback(best)
         cpu_start, start = time.process_time(), time.monotonic()
-        effort = {STEERED: "default", HIGH: "high"}.get(run.method)
-        steering = hd.steer(trainer, effort=effort) if effort else None
+        steering = hd.steer(trainer) if run.method == STEERED else None
         trainer.train()
     figures = {
         "cpu_seconds": time.process_time() - cpu_start - best.cpu_seconds,

@@ -1,4 +1,4 @@
-"""What a user might do in place of the one line: a longer run, a grid over dropout, the best epoch, or NEFTune."""
+"""What a user might do in place of the one line: a grid over dropout, the best epoch, or NEFTune."""
 
 import time
 from typing import Any
@@ -11,11 +11,9 @@ from pretrained_tasks import ANSWERS, IMAGES, Prepared, Task
 
 STOCK = "stock"
 STEERED = "steered"
-HIGH = "high"  # steered, with effort="high"
-LONGER = "longer"  # stock, for twice the epochs
 GRID = "grid"
 NEFTUNE = "neftune"
-METHODS = (STOCK, STEERED, HIGH, LONGER, GRID, NEFTUNE)
+METHODS = (STOCK, STEERED, GRID, NEFTUNE)
 GRID_RATES = (0.0, 0.1, 0.2, 0.3)
 GRID_PREFIX = "dropout-"
 NEFTUNE_ALPHA = 5.0  # the smallest in Jain et al. 2023

@@ -22,6 +22,7 @@ from .sample import MAX_ROWS, Batch
 # The root mean square of the weights. A larger head acts on the features as a higher learning rate does.
 MAX_WEIGHT = 0.06
 MIN_CLASSES = 10  # a head of fewer is learned in a few steps, and a probe then costs accuracy on small sets
+MAX_WIDTH = 4096  # the fit's memory grows with its square
 MIN_PER_CLASS = 3  # labels, on average
 LEAST_EVIDENCE = 2.0  # standard errors of the probe's gain
 TRAINED_SHARE = 0.5  # a head that already has this much of the probe's gain is kept
@@ -117,6 +118,8 @@ def start_head(model: nn.Module, train: Iterable[Batch] | Batch, *, loss_fn: Los
 def _check(head: nn.Linear) -> None:
     if head.out_features < MIN_CLASSES:
         raise UnsuitableHeadError(_FEW_CLASSES)
+    if head.in_features > MAX_WIDTH:
+        raise UnsuitableHeadError(f"the last layer has over {MAX_WIDTH:,} inputs")
     if head.bias is None:
         raise UnsuitableHeadError("the last layer has no bias")
 

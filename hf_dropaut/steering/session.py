@@ -13,7 +13,7 @@ from torch import Tensor
 from ..batches import device_of
 from ..errors import DropAutError, check_count
 from ..layers.config import KindsChoice, checked_kinds
-from . import processes, report, sharpness
+from . import processes, report
 from .checks import check_networks_learn
 from .controller import Controller, Reading
 from .dropout import SiteRate, SteeredDropout
@@ -119,10 +119,6 @@ class Steering:
         """Record what an adapter did to the model before the first step."""
         self._start = sentence
 
-    def note(self, sentence: str) -> None:
-        """Add to the summary what an adapter does in this run."""
-        self._notes.append(sentence)
-
     def announce(self) -> None:
         """Print what steering is going to do."""
         processes.say(self._opening())
@@ -154,8 +150,7 @@ class Steering:
         lines = [self._opening(), *report.table(self._site_rates(), self.strength), *self._notes]
         if self._active and (idle := self._active.dropout.idle()):
             lines.append(report.never_ran(idle))
-        has_dropped = any(reading.strength for reading in self._controller.history)
-        if has_dropped or self._start or sharpness.NOTE in self._notes:
+        if self._start or any(reading.strength for reading in self._controller.history):
             lines.append(report.NOT_PROOF)
         return "\n".join(lines)
 

@@ -25,7 +25,7 @@ def replaced(owner: object, name: str, value: object) -> Iterator[None]:
 
 @contextmanager
 def figures_kept(trainer: Trainer) -> Iterator[None]:
-    """Subclasses add up side figures of each loss, in dicts and counters. Passes of our own must not count."""
+    """Subclasses add up side figures of each loss, in dicts and counters. Held-out batches must not count."""
     with ExitStack() as cleanup:
         for name, value in list(vars(trainer).items()):
             if type(value) in (int, float) or (isinstance(value, dict) and "dataset" not in name):

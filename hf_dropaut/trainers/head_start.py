@@ -1,6 +1,9 @@
 """A head start for a trainer's model, from a sample of its training set."""
 
 import math
+from typing import Any
+
+from torch.utils.data import DataLoader
 
 from ..errors import brief
 from ..heads import start_head, why_not_start_head
@@ -11,7 +14,7 @@ from .rows import is_indexable
 from .trainer_run import TrainerRun
 
 
-def started_head(run: TrainerRun) -> str | None:
+def started_head(run: TrainerRun, loader: DataLoader[Any]) -> str | None:
     """Start the head, and say so in a sentence. None for a model that cannot have that."""
     trainer = run.trainer
     args = trainer.args
@@ -22,6 +25,8 @@ def started_head(run: TrainerRun) -> str | None:
     if not is_indexable(trainer.train_dataset):
         return "The head starts as it came: a stream cannot be read ahead."
     rows_per_batch = trainer.state.train_batch_size * args.world_size
+    if not _reads_all(loader, len(trainer.train_dataset), rows_per_batch):
+        return "The head starts as it came: the trainer's loader leaves out some of the training set."
     rows = rows_to_read(run.total_steps * args.gradient_accumulation_steps * rows_per_batch)
     try:
         with aside(run.model):
@@ -31,3 +36,9 @@ def started_head(run: TrainerRun) -> str | None:
             return str(start_head(run.model, batches, loss_fn=lambda _, batch: run.loss_of([batch])))
     except Exception as error:  # rows that only the user's own loader or loss can read must not cost them the run
         return f"The head starts as it came ({type(error).__name__}: {brief(error, 120)})."
+
+
+def _reads_all(loader: DataLoader[Any], rows: int, rows_per_batch: int) -> bool:
+    """A loader may train on one fold of a data set, and the others must then stay unseen."""
+    dataset: Any = getattr(loader, "dataset", None)
+    return is_indexable(dataset) and len(dataset) == rows and (len(loader) + 1) * rows_per_batch > rows

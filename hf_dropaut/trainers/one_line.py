@@ -12,7 +12,6 @@ from ..patching.adapters import save_sites_with_prompts
 from ..steering import Steering
 from ..steering.pretrained import is_pretrained
 from ..steering.schedule import Schedule
-from ..steering.sharpness import DEFAULT, check_effort
 from .loop import LoopRun
 
 if TYPE_CHECKING:
@@ -25,7 +24,6 @@ def steer(
     held_out: Any = None,
     loss_fn: LossFunction | None = None,
     total_steps: int | None = None,
-    effort: str = DEFAULT,
     kinds: KindsChoice | None = None,
     every: int | None = None,
     schedule: Schedule | None = None,
@@ -46,7 +44,6 @@ def steer(
             `eval_dataset`, or else a slice of its training set. For a model, a loader of batches of the training size.
         loss_fn: For a model, `loss_fn(model, batch)`, which computes the loss as training does.
         total_steps: For a model, the number of optimiser steps in the run.
-        effort: For a trainer, "high" takes each gradient in a second pass, at about twice the time.
         kinds: Kinds of dropout, as names or as a mapping to each one's rate at full strength.
         every: Optimiser steps between updates. By default from 4 to 64, by the length of the run.
         schedule: The `history` of an earlier run, to repeat over this one. It needs no held-out data.
@@ -56,14 +53,11 @@ def steer(
         average: For a trainer, whether a language model's adapter may end as the mean of its weights over the run.
     """
     steering = Steering(kinds=kinds, every=every, schedule=schedule)
-    check_effort(effort)
     if schedule is not None and held_out is not None:
         raise DropAutError("A schedule is repeated as it is, so held_out would not be used. Pass one of the two.")
     if epochs is not None and not (isinstance(epochs, Real) and 0 < float(epochs) < float("inf")):
         raise DropAutError(f"epochs={epochs!r}: use the number of passes over the training data, such as 3.")
     if isinstance(target, nn.Module):
-        if effort != DEFAULT:
-            raise DropAutError(f"effort={effort!r} has to run each step twice, so it needs a Trainer. Leave it out.")
         check_count("total_steps", total_steps)
         if total_steps is None:
             raise DropAutError("Pass total_steps=, the number of optimiser steps in the run. It sets the rule's speed.")
@@ -94,7 +88,6 @@ def steer(
         calibrate=calibrate,
         head_start=head_start,
         average=average,
-        effort=effort,
         has_schedule=schedule is not None,
         is_asked=is_asked,
     )

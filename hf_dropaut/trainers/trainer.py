@@ -14,12 +14,11 @@ from ..errors import DropAutError
 from ..heads import why_not_change_head
 from ..patching.adapters import save_sites_with_prompts
 from ..patching.migrations import format_1
-from ..steering import Steering, sharpness
+from ..steering import Steering
 from ..steering.checks import check_optimizer
 from ..steering.pretrained import is_pretrained
 from .attributes import replaced
 from .average import AdapterAverage, is_adapted_language_model
-from .effort import check_two_passes, two_passes
 from .finish import add_to_card
 from .head_start import started_head
 from .held_out import checked, prepared
@@ -47,7 +46,6 @@ class Options:
     calibrate: bool
     head_start: bool
     average: bool
-    effort: str
     has_schedule: bool
     is_asked: bool
 
@@ -62,8 +60,6 @@ def steer_trainer(trainer: Trainer, steering: Steering, options: Options) -> Non
         )
     if not options.has_schedule:
         checked(trainer, options.held_out)
-    if options.effort == sharpness.HIGH:
-        check_two_passes(trainer)
     save_sites_with_prompts(trainer.model)
     callback = SteerTraining(trainer, steering, options)
     trainer.add_callback(callback)
@@ -136,8 +132,6 @@ class SteerTraining(TrainerCallback):
             self._choose_held_out()
             if self._split is not None:
                 cleanup.enter_context(replaced(trainer, "train_dataset", self._split.rest))
-            if self.options.effort == sharpness.HIGH:
-                cleanup.enter_context(two_passes(trainer))
             self._losses = TrainingLosses(trainer)
             cleanup.enter_context(self._losses.recording())
             handler = trainer.callback_handler
@@ -170,9 +164,7 @@ class SteerTraining(TrainerCallback):
             saved = state.stateful_callbacks.get(STATE_KEY) or format_1.callback_state(state.stateful_callbacks)
             self.steering.load_state_dict(saved | {"step": state.global_step})
         elif self.options.head_start and self._is_pretrained:
-            self.steering.note_start(started_head(self._run))
-        if self.options.effort == sharpness.HIGH:
-            self.steering.note(sharpness.NOTE)
+            self.steering.note_start(started_head(self._run, loader))
         self.steering.announce()
 
     def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:

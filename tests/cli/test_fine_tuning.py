@@ -1,4 +1,4 @@
-"""What `train` does for a pretrained model: a head start, and two passes on request."""
+"""What `train` does for a pretrained model: a head start."""
 
 import random
 import shutil
@@ -6,7 +6,7 @@ import shutil
 import pytest
 import transformers as tf
 
-from helpers import assert_same_tensors, cli, error_of, train, weights_of, write_reviews
+from helpers import assert_same_tensors, cli, train, weights_of, write_reviews
 from tiny_trainer import pretrained_classifier
 
 LETTERS = "abcdefghijklmnopqrst"
@@ -30,27 +30,16 @@ def test_the_head_starts_from_a_probe_and_the_card_says_so(tmp_path, flags):
     assert "linear probe" not in (tmp_path / "stock/README.md").read_text()
 
 
-def test_high_effort_changes_the_weights_and_resumes_exactly(tmp_path, flags):
-    flags = (*flags, "--gradient_accumulation_steps", 2, "--save_total_limit", 3)
-    train(tmp_path / "default", *flags)
-    train(tmp_path / "high", *flags, "--effort", "high")
-    default, high = weights_of(tmp_path / "default"), weights_of(tmp_path / "high")
-    assert not high["bert.pooler.dense.weight"].equal(default["bert.pooler.dense.weight"])
-
-    first = min((tmp_path / "high").glob("checkpoint-*"), key=lambda path: int(path.name.partition("-")[2]))
+def test_a_resumed_run_keeps_its_head(tmp_path, flags):
+    flags = (*flags, "--save_total_limit", 3)
+    train(tmp_path / "whole", *flags)
+    first = min((tmp_path / "whole").glob("checkpoint-*"), key=lambda path: int(path.name.partition("-")[2]))
     shutil.copytree(first, tmp_path / "resumed" / first.name)
-    results = train(tmp_path / "resumed", *flags, "--effort", "high", "--resume_from_checkpoint", "latest")
-    assert_same_tensors(weights_of(tmp_path / "resumed"), high)
+    results = train(tmp_path / "resumed", *flags, "--resume_from_checkpoint", "latest")
+    assert_same_tensors(weights_of(tmp_path / "resumed"), weights_of(tmp_path / "whole"))
     assert "linear probe" in results["run"]["head_start"]
 
 
 def test_compare_gives_the_stock_run_no_head_start(tmp_path, flags, capsys):
-    assert cli("compare", *flags, "--effort", "high", "--seeds", 1, 2, 3, "--output_dir", tmp_path) == 0
+    assert cli("compare", *flags, "--seeds", 1, 2, 3, "--output_dir", tmp_path) == 0
     assert capsys.readouterr().out.count("linear probe") == 3
-
-
-@pytest.mark.parametrize(
-    ("wrong", "words"), [(("max",), "default or high"), (("high", "--variant", "fixed"), "no effect")]
-)
-def test_an_effort_that_cannot_be_made_is_refused(tmp_path, flags, capsys, wrong, words):
-    assert words in error_of(capsys, "train", *flags, "--effort", *wrong, "--output_dir", tmp_path)

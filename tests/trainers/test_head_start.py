@@ -11,7 +11,7 @@ from torch.nn.functional import cross_entropy
 from torch.utils.data import DataLoader, IterableDataset
 
 import hf_dropaut as hd
-from helpers import assert_same_tensors
+from helpers import ROOT, assert_same_tensors, two_processes
 from hf_dropaut.heads import features
 from tiny_trainer import pretrained_classifier, rows, steered, topical_rows, topical_trainer
 
@@ -94,6 +94,7 @@ def frozen():
         (lambda: network(10), (clusters(300)[0], torch.rand(300, 10).round()), "not classes"),
         (network, clusters(300), "10 classes or more"),
         (network, [], "no training rows"),
+        (lambda: nn.Sequential(*network(5000), nn.Linear(5000, 10)), clusters(40, 10), "4,096 inputs"),
         (without_bias, clusters(300, 10), "no bias"),
         (frozen, clusters(300, 10), "frozen"),
         (lambda: nn.Sequential(nn.Linear(32, 32), nn.Linear(32, 3)), clusters(300), "not pretrained"),
@@ -185,5 +186,17 @@ def test_a_stream_loses_no_rows(tmp_path):
     assert trainer.state.global_step == 20
 
 
+def test_rows_that_a_trainers_loader_leaves_out_stay_unseen(tmp_path):
+    class OneFold(tf.Trainer):
+        def get_train_dataloader(self):
+            return DataLoader(self.train_dataset, 48, sampler=range(192), collate_fn=self.data_collator)
+
+    assert "leaves out" in steered(topical_trainer(tmp_path, cls=OneFold)).summary()
+
+
 def test_a_run_reads_at_most_a_fifth_of_what_it_trains_on(tmp_path):
     assert "of 192 training rows" in steered(topical_trainer(tmp_path)).summary()
+
+
+def test_two_processes_end_with_the_same_weights(tmp_path):
+    two_processes(ROOT / "tests/workers/fine_tune_two_ranks.py", tmp_path)

@@ -1,4 +1,4 @@
-"""Two processes fine-tune with a head start, with two passes, and with an averaged adapter, and stay alike."""
+"""Two processes fine-tune with a head start and with an averaged adapter, and stay alike."""
 
 import sys
 from pathlib import Path
@@ -21,7 +21,7 @@ def assert_alike(model):
 options = {"use_cpu": True, "per_device_train_batch_size": 12, "gradient_accumulation_steps": 2}
 trainer = topical_trainer(sys.argv[1], learning_rate=1e-3, **options)
 assert trainer.args.world_size == 2
-assert "linear probe of 192 training rows" in steered(trainer, effort="high").summary()
+assert "linear probe of 192 training rows" in steered(trainer).summary()
 assert_alike(trainer.model)
 
 trainer = adapter_trainer(sys.argv[1], use_cpu=True, per_device_train_batch_size=4)

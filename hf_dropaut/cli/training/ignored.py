@@ -27,7 +27,7 @@ def ignored_settings(settings: TrainSettings) -> dict[str, str]:
             "the constant schedule has no warmup, unlike constant_with_warmup",
         ),
         (("reduction_ratio",), dropout.variant != "bottleneck", "it needs --variant bottleneck"),
-        (("strength", "effort"), not dropout.is_steered, "the fixed variant and paper mode are not steered"),
+        (("strength",), not dropout.is_steered, "the fixed variant and paper mode are not steered"),
         (("drop_rate",), dropout.mode == "paper", "in paper mode the AD network alone sets the rate"),
         (("scale_method",), settings.no_scale_vectors, "--no_scale_vectors is given"),
         (("scale_method", "mc_samples"), lacks_classes, for_classifiers),

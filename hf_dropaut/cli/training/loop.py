@@ -19,7 +19,6 @@ from accelerate import Accelerator
 from hf_dropaut.errors import TrainingStoppedError
 from hf_dropaut.heads.start import rows_to_read, why_not_start_head
 from hf_dropaut.layers import all_layers, named_layers
-from hf_dropaut.steering.sharpness import HIGH, backward_uphill
 
 from ..data.batching import Batch, load_batches, shuffled_batches, spread_batch
 from .checkpoints import Checkpoints, Progress
@@ -73,7 +72,6 @@ class TrainingLoop:
         schedule = build_schedule(optimizer, optimizing, self.total_steps, self.steps_per_epoch)
         self.wrapped, self.optimizer, self.schedule = accelerator.prepare(model, optimizer, schedule)
         self.steering = self._start_steering(replay)
-        self._takes_two_passes = settings.effort == HIGH and is_steered(model)
 
         self.progress = Progress()
         self.best_weights: dict[str, Tensor] = {}
@@ -198,11 +196,10 @@ class TrainingLoop:
     def _step(self, micro_batches: list[Batch]) -> None:
         total = torch.zeros((), device=self.accelerator.device)
         for batch in micro_batches:
-            backward = partial(self._backward, batch, len(micro_batches), syncs=batch is micro_batches[-1])
-            if self._takes_two_passes:
-                total += backward_uphill(self.model, partial(backward, syncs=False), backward)
-            else:
-                total += backward()
+            with nullcontext() if batch is micro_batches[-1] else self.accelerator.no_sync(self.wrapped):
+                loss = self._loss(self.wrapped, batch) / len(micro_batches)
+                self.accelerator.backward(loss)
+            total += loss.detach()
         if self.settings.max_grad_norm:
             self.accelerator.clip_grad_norm_(self.model.parameters(), self.settings.max_grad_norm)
         self.optimizer.step()
@@ -211,12 +208,6 @@ class TrainingLoop:
         self._unchecked_losses.append(total)
         self.steering.step(total)
         self.progress.step += 1
-
-    def _backward(self, batch: Batch, parts: int, *, syncs: bool) -> Tensor:
-        with nullcontext() if syncs else self.accelerator.no_sync(self.wrapped):
-            loss = self._loss(self.wrapped, batch) / parts
-            self.accelerator.backward(loss)
-        return loss.detach()
 
     def _check_losses(self, request: StopRequest) -> int:
         """Stop if a recent loss is not finite. Returns the signal that any process has received."""

@@ -10,7 +10,6 @@ from typing import Any, TypeVar
 from hf_dropaut.errors import DropAutError, check_choice
 from hf_dropaut.layers.config import DEFAULT_VARIANT, VARIANTS, DropAutConfig
 from hf_dropaut.layers.kinds import KINDS
-from hf_dropaut.steering.sharpness import DEFAULT, HIGH
 
 from ..data.settings import DataSettings, check_range, flag
 from ..reporting.card import check_licence
@@ -94,7 +93,6 @@ class LoopSettings:
     max_grad_norm: float = flag(1.0, "Clip gradients to this norm; 0 for no clipping.")
     seed: int = flag(42, "Decides the splits, the initial weights, the batches and the masks.")
     strength: float | None = flag(None, "Hold the strength at this value, from 0 to 1, in place of steering it.")
-    effort: str = flag("default", "Or high, which takes each gradient in a second pass, at about twice the time.")
     no_head_start: bool = flag(False, "Do not start a pretrained model's new head from a linear probe.")
     dataloader_num_workers: int = flag(0, "Processes that prepare batches.")
     metric_for_best_model: str = flag(
@@ -178,8 +176,6 @@ class TrainSettings(LoopSettings, OptimizerSettings, DropoutSettings, ModelSetti
         super().check()
         if bool(self.model_name_or_path) == bool(self.model_type):
             raise DropAutError("Choose a model with one of --model_name_or_path and --model_type, or pick a --recipe.")
-        if self.effort not in (DEFAULT, HIGH):
-            raise DropAutError(f"--effort {self.effort}: use {DEFAULT} or {HIGH}.")
         self.dropaut()
         self.overrides()
         if self.retrain_on_all and not self.no_scale_vectors:
