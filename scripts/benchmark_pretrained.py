@@ -1,7 +1,7 @@
 """Pretrained models in a stock `Trainer`, with and without `hd.steer(trainer)`.
 
-Each finished run is added to a CSV file, so the same command resumes. `--tune` tries learning rates and lengths on the
-stock run, and scores validation data only.
+Each finished run is added to a CSV file, so the same command resumes. With `--tune`, other learning rates and lengths
+are scored on validation data only.
 """
 
 import argparse
@@ -123,14 +123,11 @@ def planned_runs(args: argparse.Namespace) -> list[Run]:
         task = TASKS[name].at_base_size() if args.base else TASKS[name]
         task = replace(task, rows=min(task.rows, args.max_rows), test_rows=min(task.test_rows, args.max_test_rows))
         methods = [member for method in args.methods for member in rivals.members(method, task)]
-        if not args.tune:
-            runs += [Run(name, task, method, seed, args.data, args.bf16, scores_test=True) for method in methods]
-            continue
         for rate, epochs in itertools.product(
             args.learning_rates or [task.learning_rate], args.epochs or [task.epochs]
         ):
             trial = replace(task, learning_rate=rate, epochs=epochs)
-            runs += [Run(name, trial, method, seed, args.data, args.bf16, scores_test=False) for method in methods]
+            runs += [Run(name, trial, method, seed, args.data, args.bf16, not args.tune) for method in methods]
     return runs
 
 
@@ -145,8 +142,8 @@ def main() -> None:
     parser.add_argument("--max_test_rows", type=int, default=ALL_ROWS)
     parser.add_argument("--bf16", action="store_true", help="faster on a GPU, or on a CPU with bf16 instructions")
     parser.add_argument("--tune", action="store_true", help="score validation data only")
-    parser.add_argument("--learning_rates", nargs="+", type=float, help="with --tune")
-    parser.add_argument("--epochs", nargs="+", type=int, help="with --tune")
+    parser.add_argument("--learning_rates", nargs="+", type=float, help="in place of each task's own")
+    parser.add_argument("--epochs", nargs="+", type=int, help="in place of each task's own")
     parser.add_argument("--workers", type=int, default=1 if torch.cuda.is_available() else os.cpu_count())
     parser.add_argument("--output_dir", type=Path, default=FOLDER)
     args = parser.parse_args()

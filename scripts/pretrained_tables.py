@@ -1,7 +1,7 @@
 """The pretrained tables of docs/results.md, from the runs that benchmark_pretrained.py has kept."""
 
 import csv
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 from statistics import fmean, stdev
@@ -18,7 +18,15 @@ UNSEEN = ("mrpc", "sst5", "stsb", "wnut17")  # which played no part in choosing 
 
 
 def read_runs(path: Path) -> Runs:
-    return {(run["task"], run["seed"], run["method"]): run for run in csv.DictReader(path.read_text().splitlines())}
+    """A task that was run in several ways counts as several, each named with its learning rate and its epochs."""
+    runs = list(csv.DictReader(path.read_text().splitlines()))
+    ways = Counter(task for task, _, _ in {(run["task"], run["learning_rate"], run["epochs"]) for run in runs})
+
+    def name(run: Run) -> str:
+        way = f", {float(run['learning_rate']):g} for {run['epochs']} epochs"
+        return run["task"] + way * (ways[run["task"]] > 1)
+
+    return {(name(run), run["seed"], run["method"]): run for run in runs}
 
 
 def pairs_with(runs: Runs, rival: str) -> dict[str, list[Pair]]:
@@ -80,7 +88,7 @@ def task_gain(task: str, pairs: Sequence[Pair]) -> str:
     return interval(gains(task, pairs), "%" if task == LANGUAGE_MODEL else "")
 
 
-def print_scores(tasks: dict[str, list[Pair]]) -> None:
+def print_scores(tasks: dict[str, list[Pair]], with_means: bool = True) -> None:
     rows = []
     for task, pairs in tasks.items():
         sides = (column(pairs, side, "test") for side in (0, 1))
@@ -89,7 +97,7 @@ def print_scores(tasks: dict[str, list[Pair]]) -> None:
         rows.append([f"`{task}`", *scores, task_gain(task, pairs), changed, f"{time_ratio(pairs):.2f}"])
     scored = [task for task in tasks if task != LANGUAGE_MODEL]
     for title, names in (("Mean", scored), ("Mean of the unseen", [task for task in scored if task in UNSEEN])):
-        if len(names) > 2:
+        if with_means and len(names) > 2:
             time = fmean(time_ratio(tasks[name]) for name in names)
             rows.append([f"**{title}**", "", "", f"**{mean_gain(tasks, names)}**", "", f"{time:.2f}"])
     print_table(("Task", "Stock", "Steered", "Difference", "Changed", "Time"), rows)
@@ -127,7 +135,7 @@ def print_pretrained_tables(path: Path) -> None:
     print_scores(tasks)
     print_rivals(runs, list(tasks))
     if (base := path.with_stem(f"{path.stem}-base")).exists():
-        print_scores(pairs_with(read_runs(base), "stock"))
+        print_scores(pairs_with(read_runs(base), "stock"), with_means=False)
 
     classifiers = {task: probability_figures(pairs) for task, pairs in tasks.items() if pairs[0][0]["log_loss"]}
     rows = [[f"`{task}`", *(f"{figure:.3f}" for figure in figures)] for task, figures in classifiers.items()]
