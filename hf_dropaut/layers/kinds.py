@@ -21,12 +21,14 @@ class Kind:
     mask_shape: From the shape of the input, with the features last. Values that share an entry are dropped together.
     rescaled: Whether what is kept is divided by the keep rate, which preserves the mean.
     max_rates: The rate at full strength, for each family that has this kind by default.
+    on_request: Those of them where it does not rise unless it is named. Their state dicts hold its sites all the same.
     """
 
     place: str
     mask_shape: Callable[[Sequence[int]], Sequence[int]]
     rescaled: bool = True
     max_rates: Mapping[str, float] = field(default_factory=dict)
+    on_request: tuple[str, ...] = ()
 
 
 KINDS = {
@@ -46,6 +48,7 @@ KINDS = {
         "branch",
         lambda shape: (shape[0], *[1] * (len(shape) - 1)),
         max_rates={PATCHES: 0.1, CONVOLUTIONAL: 0.05},
+        on_request=(CONVOLUTIONAL,),
     ),
     INPUT: Kind("input", tuple, max_rates={DENSE: 0.6}),
 }

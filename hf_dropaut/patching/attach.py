@@ -85,7 +85,7 @@ def _make_layer(model: nn.Module, site: Site, settings: DropAutConfig | None, fa
     own = stock_rate(model, site)
     if settings is None or site.role == SCALE_ONLY:
         settings = DropAutConfig("fixed", rate=own)
-    max_rate = max_rates_of(settings.kinds or site.kind, family)[site.kind]
+    max_rate = (max_rates_of(site.kind, family) | max_rates_of(settings.kinds, family))[site.kind]
     layer: LevelDropout
     if site.kind == ELEMENT:
         layer = build_layer(site.width, _with_starting_rate(settings, own), site.dim)

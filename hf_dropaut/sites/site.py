@@ -7,7 +7,7 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from ..errors import DropAutError
-from ..layers.config import DropAutConfig, Kinds, KindsChoice, checked_kinds
+from ..layers.config import DropAutConfig, KindsChoice, checked_kinds
 from ..layers.kinds import ELEMENT, KINDS, UNLISTED_MAX_RATE
 
 HEAD = "head"
@@ -116,11 +116,12 @@ def with_kinds(places: Iterable[Site]) -> list[Site]:
 
 def max_rates_of(kinds: KindsChoice | None, family: str) -> dict[str, float]:
     """The kinds in use, each with its rate at full strength."""
-    chosen = Kinds({name: None for name, kind in KINDS.items() if family in kind.max_rates})
-    chosen = chosen if kinds is None else checked_kinds(kinds)
+    if kinds is None:
+        usual = {name: kind for name, kind in KINDS.items() if family in kind.max_rates}
+        return {name: 0.0 if family in kind.on_request else kind.max_rates[family] for name, kind in usual.items()}
     return {
         name: KINDS[name].max_rates.get(family, UNLISTED_MAX_RATE) if max_rate is None else max_rate
-        for name, max_rate in chosen.items()
+        for name, max_rate in checked_kinds(kinds).items()
     }
 
 

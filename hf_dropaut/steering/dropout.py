@@ -116,12 +116,14 @@ class SteeredDropout:
         self._hooks = None
 
     def _find_sites(self) -> None:
+        self._family = family_of(self.model)
         if self.layers:
             elements = [layer for layer in self.layers if layer.kind == ELEMENT]
             self._max_rates = {ELEMENT: self._max_rate(elements[0])} if elements else {}
             self._found = list(lora_sites(self.model))
         else:
-            self._max_rates = max_rates_of(self._kinds, family_of(self.model))
+            max_rates = max_rates_of(self._kinds, self._family)
+            self._max_rates = {kind: rate for kind, rate in max_rates.items() if rate or self._kinds}
             self._found = [site for site in all_sites(self.model) if site.default]
         self._sites = [site for site in self._found if site.kind in self._max_rates]
         self._hosts = [lookup(self.model, site.path) for site in self._sites]
@@ -135,8 +137,11 @@ class SteeredDropout:
         warn_if_partly_covered(self.model, [site for site in self._found if site.kind == ELEMENT])
 
     def _max_rate(self, layer: LevelDropout) -> float:
-        chosen = None if self._kinds is None else self._kinds.get(layer.kind, 0.0)
-        return layer.max_rate if chosen is None else chosen
+        if self._kinds is None:
+            return layer.max_rate
+        if (chosen := self._kinds.get(layer.kind, 0.0)) is not None:
+            return chosen
+        return layer.max_rate or max_rates_of(layer.kind, self._family)[layer.kind]
 
     def _site_rate(self, site: Site, strength: float) -> SiteRate:
         own_rate = stock_rate(self.model, site)  # read each time, since a callback may change it

@@ -68,6 +68,13 @@ def test_the_family_decides_the_kinds(name, family, kinds):
     assert {layer.kind for layer in all_layers(model).values()} == set(kinds.split())
 
 
+@pytest.mark.parametrize(("patched", "steered", "rate"), [(None, None, 0), ("path", None, 0.05), (None, "path", 0.05)])
+def test_a_cnn_drops_branches_only_on_request(patched, steered, rate):
+    model = hd.patch_model(build("paper_resnet"), kinds=patched)
+    hd.steer(model, total_steps=1, kinds=steered, schedule=[hd.Reading(0, 0.0, 0.0, strength=1)]).close()
+    assert {round(layer.rate, 6) for layer in all_layers(model).values() if layer.kind == "path"} == {rate}
+
+
 @pytest.mark.parametrize("name", [name for name in ARCHITECTURES if name != "electra"])
 def test_every_layer_runs_and_inference_is_unchanged(name):
     model, batch, ran = build(name), batch_of(name), set()
