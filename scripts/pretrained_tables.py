@@ -7,12 +7,12 @@ from pathlib import Path
 from statistics import fmean, stdev
 
 from hf_dropaut.comparison import Difference
+from pretrained_rivals import GRID_PREFIX, GRID_RATES
 
 Run = dict[str, str]
 Runs = dict[tuple[str, str, str], Run]  # by task, seed and method
 Pair = tuple[Run, Run]  # a rival's run and the steered one, of one seed
 
-GRID_SIZE = 4
 LANGUAGE_MODEL = "gsm8k"  # scored by perplexity, and left out of the means
 UNSEEN = ("mrpc", "sst5", "stsb", "wnut17")  # which played no part in choosing the methods
 
@@ -43,8 +43,8 @@ def with_best_epochs(runs: Runs) -> Runs:
     for task, seed, _ in (key for key in runs if key[2] == "stock"):
         stock = runs[task, seed, "stock"]
         added[task, seed, "best epoch"] = stock | {"test": stock["best_test"]}
-        grid = [stock, *(run for key, run in runs.items() if key[:2] == (task, seed) and "dropout-" in key[2])]
-        if len(grid) == GRID_SIZE:
+        grid = [stock, *(run for key, run in runs.items() if key[:2] == (task, seed) and GRID_PREFIX in key[2])]
+        if len(grid) == len(GRID_RATES):
             choose = min if task == LANGUAGE_MODEL else max
             best = choose(grid, key=lambda run: float(run["best_validation"]))
             cost = sum(float(run["cpu_seconds"]) for run in grid)

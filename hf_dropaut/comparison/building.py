@@ -11,7 +11,7 @@ import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ..errors import DropAutError
-from .scoring import replaced
+from ..trainers.attributes import replaced
 
 if TYPE_CHECKING:
     from transformers import Trainer
@@ -57,7 +57,7 @@ class TrainerSource:
                 args.save_strategy = type(args.save_strategy)("no")
             handler = trainer.callback_handler
             callbacks = [_unshared(callback) for callback in handler.callbacks if not _is_tracker(callback)]
-            with replaced(trainer, args=args), replaced(handler, callbacks=callbacks):
+            with replaced(trainer, "args", args), replaced(handler, "callbacks", callbacks):
                 yield trainer
 
     def _check(self, trainer: "Trainer", seed: int) -> None:

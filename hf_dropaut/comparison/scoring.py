@@ -1,8 +1,8 @@
 """Scoring a trainer on the test set, by its own `evaluate`, so that its collator, loss and metrics all apply."""
 
 import warnings
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from numbers import Real
 from typing import TYPE_CHECKING, Any
 
@@ -14,6 +14,7 @@ from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy
 
 from ..batches import IGNORED_LABEL
 from ..errors import DropAutError, brief
+from ..trainers.attributes import replaced
 from .interval import Score, jackknife
 from .metrics import ACCURACY, LOSS
 from .verdict import LOG_LOSS
@@ -64,13 +65,15 @@ class _Evaluation:
     def run(self, test: object) -> dict[str, Score]:
         trainer = self.trainer
         with ExitStack() as stack:
-            stack.enter_context(replaced(trainer, prediction_step=self._step))
+            stack.enter_context(replaced(trainer, "prediction_step", self._step))
             if self.compute_metrics is not None:
-                stack.enter_context(replaced(trainer, compute_metrics=self._metrics))
+                stack.enter_context(replaced(trainer, "compute_metrics", self._metrics))
             # No callback may act on test scores, and every run must see all the rows in one order.
-            stack.enter_context(replaced(trainer.callback_handler, callbacks=[]))
-            stack.enter_context(replaced(trainer.args, dataloader_drop_last=False, train_sampling_strategy="random"))
-            stack.enter_context(replaced(trainer.args, dataloader_persistent_workers=False))  # or its loader is reused
+            stack.enter_context(replaced(trainer.callback_handler, "callbacks", []))
+            stack.enter_context(replaced(trainer.args, "dataloader_drop_last", False))
+            stack.enter_context(replaced(trainer.args, "train_sampling_strategy", "random"))
+            # A loader with persistent workers would be reused.
+            stack.enter_context(replaced(trainer.args, "dataloader_persistent_workers", False))
             trainer.evaluate(test, metric_key_prefix=_PREFIX)
         self.dataset = getattr(trainer.callback_handler.eval_dataloader, "dataset", test)
 
@@ -132,19 +135,6 @@ class _Evaluation:
             message = f"compute_metrics failed on a part of the test rows ({brief(error)})."
             warnings.warn(f"{message} Its interval is over seeds alone.", stacklevel=2)
             return {}
-
-
-@contextmanager
-def replaced(owner: object, **values: object) -> Iterator[None]:
-    """Give one object other attributes for a while."""
-    before = {name: vars(owner)[name] for name in values if name in vars(owner)}
-    vars(owner).update(values)
-    try:
-        yield
-    finally:
-        for name in values:
-            vars(owner).pop(name, None)
-        vars(owner).update(before)
 
 
 def _is_language_model(model: nn.Module) -> bool:

@@ -3,10 +3,12 @@
 import copy
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
-from transformers import Trainer
+
+if TYPE_CHECKING:
+    from transformers import Trainer
 
 
 @contextmanager
@@ -24,7 +26,7 @@ def replaced(owner: object, name: str, value: object) -> Iterator[None]:
 
 
 @contextmanager
-def figures_kept(trainer: Trainer) -> Iterator[None]:
+def figures_kept(trainer: "Trainer") -> Iterator[None]:
     """Subclasses add up side figures of each loss, in dicts and counters. Held-out batches must not count."""
     with ExitStack() as cleanup:
         for name, value in list(vars(trainer).items()):
