@@ -45,7 +45,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("command", choices=COMMANDS, help="each has its own --help")
     if argv[:1] in (["-h"], ["--help"]):
         parser.parse_args(argv)
-    from hf_dropaut.cli.reporting.disk import needing_room
+    from hf_dropaut.cli.storage.disk import needing_room
     from hf_dropaut.errors import DropAutError, TrainingStoppedError
 
     try:

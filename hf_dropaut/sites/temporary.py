@@ -12,11 +12,11 @@ from torch.utils.hooks import RemovableHandle
 from ..layers import LevelDropout
 from ..layers.kinds import PATH
 from .families import entry_modules
-from .hidden import hidden
 from .hooks import classifier_path, on_input, on_output, shorten_within
 from .layers import plain_layer
 from .modules import lookup, nearest_parameter
 from .site import Site
+from .transient_hooks import left_out_of_copies
 
 _ROWS = "dropaut_rows"  # kept on a branch between its two hooks, so that each replica of it has its own
 
@@ -103,7 +103,7 @@ class TemporarySites:
             hook.layer.set_rate(0.0)
 
     def _keep(self, host: nn.Module, handle: RemovableHandle) -> None:
-        self._cleanup.enter_context(hidden(host, handle))
+        self._cleanup.enter_context(left_out_of_copies(host, handle))
 
     def _attach(self, model: nn.Module, site: Site) -> None:
         host = lookup(model, site.path)

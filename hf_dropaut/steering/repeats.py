@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ..sites.families import entry_modules
-from ..sites.hidden import hidden
+from ..sites.transient_hooks import left_out_of_copies
 
 WATCHED_ROWS = 256
 RETURNED_SHARE = 0.25  # of them. Fewer may be copies within the data.
@@ -38,7 +38,7 @@ class RepeatWatcher:
         self._compiled_rows: Tensor | None = None
         self._cleanup = ExitStack()
         for entry in entry_modules(model):
-            self._cleanup.enter_context(hidden(entry, entry.register_forward_pre_hook(self._note)))
+            self._cleanup.enter_context(left_out_of_copies(entry, entry.register_forward_pre_hook(self._note)))
 
     @property
     def has_seen_rows(self) -> bool:

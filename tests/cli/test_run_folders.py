@@ -22,7 +22,7 @@ from helpers import (
     train,
     weights_of,
 )
-from hf_dropaut.cli.reporting.learned import LEARNED_FILE, Learned, load_with_sites, save_learned
+from hf_dropaut.cli.storage.learned import LEARNED_FILE, Learned, load_with_sites, save_learned
 from hf_dropaut.cli.training.arguments import parse_settings
 from hf_dropaut.cli.training.checkpoints import DATA_CONTENT
 from hf_dropaut.cli.training.setup import build_model, set_up

@@ -12,7 +12,7 @@ from ..comparison.runs import run_all
 from ..comparison.summary import summarise, verdict
 from ..comparison.table import lock_of, read_runs
 from ..data.settings import flag
-from ..reporting.ownership import check_ours, staged
+from ..storage.ownership import check_ours, staged
 from ..training.arguments import Parser, settings_from
 from ..training.settings import TrainSettings, split_commas
 from ..training.setup import task_of

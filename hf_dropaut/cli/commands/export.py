@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from ..reporting.sharing import export
+from ..sharing.publish import export
 from .common import add_licence, model_parser
 
 

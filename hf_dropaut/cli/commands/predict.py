@@ -26,9 +26,9 @@ from ..data.processors import loading, takes_images
 from ..data.progress import with_progress
 from ..data.records import ROW, format_of
 from ..data.settings import DataSettings
-from ..reporting.folders import read_results
-from ..reporting.learned import load_with_sites
-from ..reporting.ownership import RESULTS_FILE
+from ..storage.folders import read_results
+from ..storage.learned import load_with_sites
+from ..storage.ownership import RESULTS_FILE
 from ..tasks import regression
 from .common import model_parser
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from ..reporting.sharing import push
+from ..sharing.publish import push
 from .common import add_licence, model_parser
 
 

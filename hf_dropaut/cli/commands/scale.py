@@ -19,10 +19,10 @@ from ..data.processors import token_limit
 from ..data.settings import DataSettings, flag
 from ..data.splits import Splits
 from ..reporting.card import check_licence
-from ..reporting.disk import locked, needing_room
-from ..reporting.folders import HISTORY_FILE, check_replaceable, check_run_folder, read_results
-from ..reporting.learned import load_with_sites
 from ..reporting.summary import summary
+from ..storage.disk import locked, needing_room
+from ..storage.folders import HISTORY_FILE, check_replaceable, check_run_folder, read_results
+from ..storage.learned import load_with_sites
 from ..tasks import classification
 from ..training.arguments import RECIPE_FILE, Parser, overridden, read_recipe
 from ..training.facts import describe_data

@@ -1,1 +1,1 @@
-"""Model cards, plots, the folders that hold them, and uploads to the Hub."""
+"""What a run tells people: its model card, its plots and its last lines."""

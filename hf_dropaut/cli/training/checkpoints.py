@@ -17,8 +17,8 @@ from accelerate import Accelerator
 from hf_dropaut.errors import DropAutError
 
 from .. import migrations
-from ..reporting.disk import needing_room
-from ..reporting.ownership import follow_umask
+from ..storage.disk import needing_room
+from ..storage.ownership import follow_umask
 
 FORMAT_VERSION = 3
 PARTIAL = ".partial"

@@ -19,9 +19,9 @@ from hf_dropaut.layers import named_layers
 from hf_dropaut.patching.models import refresh_guards
 
 from ..data.batching import Batch, Examples, load_batches, ordered_batches, shuffled_batches, spread_batch
-from ..reporting.folders import plain_if_foldable, write_model_folder
-from ..reporting.ownership import staged
 from ..reporting.plots import draw_plots
+from ..storage.folders import plain_if_foldable, write_model_folder
+from ..storage.ownership import staged
 from .setup import Data
 
 PROBE_EXAMPLES = 64  # that rates and activations are measured on

@@ -17,11 +17,11 @@ from hf_dropaut.errors import DropAutError
 
 from ..data.report import describe_reading
 from ..data.splits import with_validation_in_train
-from ..reporting.disk import locked, needing_room
-from ..reporting.folders import HISTORY_FILE, RESULTS_FILE, check_replaceable, check_run_folder
-from ..reporting.hub import ensure_repo
-from ..reporting.ownership import check_not_replaced
-from ..reporting.sharing import push
+from ..sharing.hub import ensure_repo
+from ..sharing.publish import push
+from ..storage.disk import locked, needing_room
+from ..storage.folders import HISTORY_FILE, RESULTS_FILE, check_replaceable, check_run_folder
+from ..storage.ownership import check_not_replaced
 from .arguments import PATHS, RECIPE_FILE, resolved_recipe
 from .checkpoints import (
     DATA_CONTENT,

@@ -19,7 +19,7 @@ from ..data.ignored_flags import check_data_flags
 from ..data.processors import image_processor, loading, text_processor
 from ..data.settings import DataSettings
 from ..data.splits import Splits, with_validation_in_train
-from ..reporting.learned import Learned
+from ..storage.learned import Learned
 from ..tasks import Task, classification, infer_task, task_named
 from .checkpoints import find_checkpoint
 from .lora import with_adapters

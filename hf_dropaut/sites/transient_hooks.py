@@ -30,7 +30,7 @@ class _StockState:
 
 
 @contextmanager
-def hidden(host: nn.Module, handle: RemovableHandle) -> Iterator[None]:
+def left_out_of_copies(host: nn.Module, handle: RemovableHandle) -> Iterator[None]:
     """Keep a hook of `host` out of its copies, and remove it at the end."""
     state = vars(host).setdefault(_GET_STATE, _StockState(host))
     state.handles.append(handle)

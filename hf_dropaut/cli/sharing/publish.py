@@ -10,14 +10,21 @@ from hf_dropaut.errors import DropAutError
 from hf_dropaut.inference.export import export_plain
 from hf_dropaut.patching.configs import PatchedConfig
 
+from ..reporting.card import check_licence
+from ..reporting.plots import PLOTS
+from ..storage.disk import locked, needing_room
+from ..storage.folders import (
+    CARD_FILE,
+    RESULTS_FILE,
+    check_replaceable,
+    plain_if_foldable,
+    read_results,
+    write_model_folder,
+)
+from ..storage.learned import LEARNED_FILE, Learned, load_with_sites
+from ..storage.ownership import staged, written_by_us
 from ..tasks import Task
-from .card import check_licence
-from .disk import locked, needing_room
-from .folders import CARD_FILE, RESULTS_FILE, check_replaceable, plain_if_foldable, read_results, write_model_folder
 from .hub import Repository, ensure_repo, upload
-from .learned import LEARNED_FILE, Learned, load_with_sites
-from .ownership import staged, written_by_us
-from .plots import PLOTS
 
 _OUTDATED = (LEARNED_FILE, RESULTS_FILE, *PLOTS, "model.safetensors*", "model-*-of-*.safetensors")
 

@@ -14,12 +14,12 @@ from hf_dropaut.errors import DropAutError
 from hf_dropaut.inference.export import CannotFoldError, export_plain
 from hf_dropaut.layers import all_layers
 
+from ..reporting.card import build_card, default_name, loading_note, needs_package
+from ..reporting.card_updates import copy_card
+from ..reporting.plots import PLOTS
 from ..tasks import Task
-from .card import build_card, default_name, loading_note, needs_package
-from .card_updates import copy_card
 from .learned import LEARNED_FILE, save_learned
 from .ownership import RESULTS_FILE, check_ours
-from .plots import PLOTS
 
 CARD_FILE = "README.md"
 HISTORY_FILE = "history.json"
