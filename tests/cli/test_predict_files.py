@@ -150,4 +150,4 @@ def test_the_sheet_with_the_models_column_is_read_if_there_is_just_one(tmp_path,
 
 @pytest.mark.parametrize("flags", [("--mean", "geometric"), ("--max_new_tokens", 3), ("--text_column", "text")])
 def test_predict_refuses_a_flag_that_it_would_ignore(text_run, capsys, flags):
-    assert f"{flags[0]} would be ignored" in error_of(capsys, "predict", text_run, "good", *flags)
+    assert f"{flags[0]} would have no effect" in error_of(capsys, "predict", text_run, "good", *flags)

@@ -271,4 +271,6 @@ def test_a_regression_keeps_its_values_when_it_is_finished_also_in_bf16(has_bias
 )
 def test_a_data_flag_that_would_be_ignored_is_refused(tmp_path, capsys, task, flags):
     data = (*TEXT_FLAGS, "--task", task, "--train_file", write_task(tmp_path, task, 30)) if task else IMAGE_FLAGS
-    assert f"{flags[0]} would be ignored" in error_of(capsys, "train", *data, *flags, "--output_dir", tmp_path / "run")
+    assert f"{flags[0]} would have no effect" in error_of(
+        capsys, "train", *data, *flags, "--output_dir", tmp_path / "run"
+    )

@@ -12,6 +12,7 @@ from ..comparison.runs import run_all
 from ..comparison.summary import summarise, verdict
 from ..comparison.table import lock_of, read_runs
 from ..data.settings import flag
+from ..ignored_flags import check_comparison
 from ..storage.ownership import check_ours, staged
 from ..training.arguments import Parser, settings_from
 from ..training.settings import TrainSettings, split_commas
@@ -19,7 +20,6 @@ from ..training.setup import task_of
 
 METHODS = (STOCK, DEFAULT)
 SEEDS = (1, 2, 3)
-_FOR_ONE_RUN = ("seed", "push_to_hub", "report_to", "save_steps", "resume_from_checkpoint")
 
 
 @dataclass
@@ -41,11 +41,10 @@ def compare(argv: Sequence[str]) -> Iterator[str]:
     flags = Parser(CompareSettings, "hf-dropaut compare").given(argv)
     methods, baseline = split_commas(flags.pop("methods", None)), flags.pop("baseline", None)
     seeds = list(dict.fromkeys(flags.pop("seeds", SEEDS)))
-    for name in flags.keys() & _FOR_ONE_RUN:
-        raise DropAutError(f"--{name} is for train. compare takes --seeds, saves no models and resumes by itself.")
     if not all(0 <= seed < 2**31 for seed in seeds):
         raise DropAutError(f"--seeds: use whole numbers from 0 to {2**31 - 1}.")
     base = settings_from(flags)
+    check_comparison(base, flags)
     base.task = (task := task_of(base)).name
     methods = methods or list(METHODS)
     baseline = baseline or (STOCK if STOCK in methods else methods[0])

@@ -19,13 +19,13 @@ from hf_dropaut.inference.conformal import threshold_for
 
 from ..data.files import IMAGE_SUFFIXES, files_in
 from ..data.formats import TABLE_SUFFIXES
-from ..data.ignored_flags import refuse_given
 from ..data.prediction_source import Source
 from ..data.predictions import as_json, beside, check_target, in_batches, write_rows
 from ..data.processors import loading, takes_images
 from ..data.progress import with_progress
 from ..data.records import ROW, format_of
 from ..data.settings import DataSettings
+from ..ignored_flags import Job, refuse_ignored
 from ..storage.folders import read_results
 from ..storage.learned import load_with_sites
 from ..storage.ownership import RESULTS_FILE
@@ -73,9 +73,12 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
         check_count(f"--{name}", getattr(args, name))
     if args.coverage is not None and not 0 < args.coverage < 1:
         raise DropAutError(f"--coverage {args.coverage:g}: use a share between 0 and 1, such as 0.9.")
-    if args.samples is None:
-        refuse_given(args, {"mean": "there are no --samples"})
+    _refuse_ignored(Job(args))
     return args
+
+
+def _refuse_ignored(job: Job) -> None:
+    refuse_ignored(job, [name for name, value in vars(job.flags).items() if value])
 
 
 def _is_data(word: str, *, is_wanted: bool) -> bool:
@@ -98,7 +101,7 @@ class _Predictor:
         self.trained_on: list[str] = self._results.get("run", {}).get("columns", [])
         self._samples = args.samples
         self._mean = args.mean or "arithmetic"
-        refuse_given(args, self._ignored_flags())
+        _refuse_ignored(Job(args, self.task, self.is_image))
         self._threshold = None if args.coverage is None else self._threshold_for(args.model, args.coverage)
         self._gives_deviation = self.task is regression.TASK and args.samples is not None
         if self._gives_deviation and "validation_rmse" not in self._results:
@@ -109,21 +112,6 @@ class _Predictor:
         self._model.to(PartialState().device)
         if args.max_new_tokens:
             self._model.generation_config.max_new_tokens = args.max_new_tokens
-
-    def _ignored_flags(self) -> dict[str, str]:
-        if self.is_image:
-            reasons = dict.fromkeys(("text_column", "text_pair_column", "text_pair"), "the model reads images")
-        else:
-            reasons = {"image_column": "the model reads texts"}
-        if not self.task.takes_pairs:
-            reasons |= dict.fromkeys(("text_pair_column", "text_pair"), f"a {self.task.noun} reads one text")
-        if not self.task.writes_text:
-            reasons["max_new_tokens"] = f"a {self.task.noun} writes no text"
-        if self.task is regression.TASK:
-            reasons["mean"] = "a regression has no probabilities"
-        if not self.task.has_coverage:
-            reasons["coverage"] = f"it is for single-label classifiers and regressions, and this is a {self.task.noun}"
-        return reasons
 
     def _threshold_for(self, name: str, coverage: float) -> float:
         if not self._results.get("conformal"):
@@ -158,7 +146,7 @@ def _results_of(name: str) -> dict[str, Any]:
 def _print_for_inputs(args: argparse.Namespace) -> None:
     if args.output_file:
         raise DropAutError("--output_file is for a whole file or folder. Name one with --input_file.")
-    refuse_given(args, dict.fromkeys(_READING, "no data file is given, or it does not exist"))
+    _refuse_ignored(Job(args, layouts=()))
     inputs = args.inputs or ([] if sys.stdin.isatty() else [line.strip() for line in sys.stdin if line.strip()])
     if not inputs:
         raise DropAutError("There is nothing to classify. Give texts or image files after the model.")
@@ -192,6 +180,7 @@ def _predict_for_file(args: argparse.Namespace) -> None:
     if predict.task.writes_text and args.text_column:  # a prompt needs no second part
         trained_on = trained_on[:1]
     source = Source.of(args.input_file, reading, trained_on)
+    _refuse_ignored(Job(args, layouts=[source.layout]))
     names = source.input_columns(reading, trained_on, is_image=predict.is_image)
     rows = _predicted_rows(predict, source, names, args.batch_size)
     if args.output_file:

@@ -17,7 +17,6 @@ from .columns import are_texts, find_column, header_advice, infer_columns, liste
 from .files import IMAGE_SUFFIXES, Table, as_text, files_in
 from .formats import CONLL, LINES, PARQUET, SHEET, TABLE, layout_of, read_rows, reading
 from .headers import is_name
-from .ignored_flags import check_file_flags
 from .progress import with_progress
 from .records import ROW, FileOptions, Rows
 from .settings import DataSettings
@@ -43,7 +42,6 @@ class Source:
         options = settings.file_options()
         options = replace(options, columns=options.columns or tuple(trained_on))
         layout = None if path.is_dir() else layout_of(path, options)
-        check_file_flags(settings, [layout])
         with reading(path, options):
             if layout == SHEET and len(sheets := possible_sheets(path, options)) > 1:
                 raise DropAutError(f"{path}: cannot tell which of {listed(sheets)} to predict for. Name the --sheet.")

@@ -13,6 +13,7 @@ import pyarrow as pa
 from pyarrow import parquet
 
 from hf_dropaut.errors import DropAutError
+from hf_dropaut.files import atomic_write
 
 from .files import as_text
 from .formats import read_rows
@@ -81,12 +82,8 @@ def _holds_predictions(path: Path) -> bool:
 def write_rows(target: Path, rows: Iterator[dict[str, Any]], types: Mapping[str, Any]) -> None:
     """The file appears only when it is whole."""
     target.parent.mkdir(parents=True, exist_ok=True)
-    draft = target.with_name(f".{target.name}.partial")
-    try:
+    with atomic_write(target) as draft:
         _WRITERS[target.suffix.lower()](draft, rows, types)
-        draft.replace(target)
-    finally:
-        draft.unlink(missing_ok=True)
 
 
 def as_json(row: Mapping[str, Any]) -> str:

@@ -16,7 +16,7 @@ from hf_dropaut.cli import OneLineParser
 from hf_dropaut.errors import DropAutError
 
 from .. import migrations
-from .ignored import ignored_settings
+from ..ignored_flags import ignored_settings
 from .settings import TrainSettings
 
 RECIPES = Path(__file__).parent.parent / "recipes"

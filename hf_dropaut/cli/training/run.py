@@ -17,6 +17,7 @@ from hf_dropaut.errors import DropAutError
 
 from ..data.report import describe_reading
 from ..data.splits import with_validation_in_train
+from ..ignored_flags import check_none_ignored
 from ..sharing.hub import ensure_repo
 from ..sharing.publish import push
 from ..storage.disk import locked, needing_room
@@ -38,7 +39,6 @@ from .defaults import with_defaults
 from .facts import describe_run
 from .finish import calibrate_on_validation, fit_once, write_run
 from .fit import RETRAIN, fit, start_accelerator
-from .ignored import check_none_ignored
 from .scores import final_scores
 from .settings import TrainSettings, split_commas
 from .setup import Setup, set_up

@@ -15,10 +15,10 @@ from hf_dropaut.patching.configs import PatchedConfig, read_record
 from hf_dropaut.patching.patch import patch_model
 
 from ..data.batching import Examples
-from ..data.ignored_flags import check_data_flags
 from ..data.processors import image_processor, loading, text_processor
 from ..data.settings import DataSettings
 from ..data.splits import Splits, with_validation_in_train
+from ..ignored_flags import Job, changed_flags, refuse_ignored
 from ..storage.learned import Learned
 from ..tasks import Task, classification, infer_task, task_named
 from .checkpoints import find_checkpoint
@@ -57,7 +57,9 @@ def set_up(settings: TrainSettings) -> Setup:
     task.head(config, splits.train.columns.is_image)
     checkpoint = find_checkpoint(settings.resume_from_checkpoint, Path(settings.output_dir or ""))
     if not checkpoint:  # a run goes on with the flags that it began with
-        check_data_flags(reading, splits, task.name, is_pretrained=bool(name))
+        columns = splits.train.columns
+        layouts = {part.table.layout for part in splits.parts().values()}
+        refuse_ignored(Job(settings, task, columns.is_image, len(columns.inputs), layouts), changed_flags(reading))
     if splits.train.columns.is_image:
         processor = image_processor(name, config, splits.train, normalize=not reading.no_image_normalization)
     else:
