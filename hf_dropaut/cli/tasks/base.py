@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from hf_dropaut.errors import DropAutError
 from hf_dropaut.inference import mc_predict
 
-from ..data.batching import Batch, Examples
+from ..data.batching import Batch, Examples, load_batches
 from ..data.files import Table
 from ..data.images import ImageExamples
 from ..data.settings import DataSettings
@@ -133,6 +133,13 @@ class Task(ABC):
     @abstractmethod
     def measure(self, model: nn.Module, batch: Batch, samples: int) -> Tensor:
         """A row of figures for each example; by Monte Carlo if `samples` is not 0."""
+
+    def measurements(
+        self, model: nn.Module, examples: Examples, batches: Sequence[np.ndarray], samples: int = 0, workers: int = 0
+    ) -> Iterator[Tensor]:
+        """The figures of each batch, which is given as the indices of its examples."""
+        for batch in load_batches(examples, batches, workers=workers):
+            yield self.measure(model, batch, samples)
 
     @abstractmethod
     def summarise(self, rows: np.ndarray) -> dict[str, float]:
