@@ -90,6 +90,7 @@ def jitter(module, amount=0.05):
 def as_if_trained(model, *, vectors=True):
     """Give every site its own level, AD weights and scale vector."""
     for layer in named_layers(model).values():
+        layer.set_rate(layer.rate or 0.1)
         jitter(layer).level.add_(torch.rand(1) / 2)
         if vectors:
             layer.set_scale(0.5 + torch.rand(layer.width))

@@ -15,9 +15,7 @@ VARIANTS = (*NETWORK_VARIANTS, "level", "fixed")
 MODES = ("steered", "paper")
 SCALINGS = ("train", "test")
 
-DEFAULT_RATE = 0.1
-STEERED_RANGE = (0.01, 0.8)
-
+MAX_STEERED_RATE = 0.8
 
 KindsChoice = str | Sequence[str] | Mapping[str, float | None]
 
@@ -45,10 +43,9 @@ class DropAutConfig:
             per token and unit), or "fixed" (ordinary dropout). Paper mode and test scaling default to "dropaut".
         kinds: Kinds of dropout, as names or as a mapping to each one's rate at full strength. None takes those of
             the architecture's family, or "element" alone for the fixed variant and in paper mode.
-        rate: The rate of element dropout at strength 0. With None it is each site's own. Until it is steered, a site
-            that has no dropout of its own has a rate of 0.1.
-        constraint: The range (c0, c1) that every rate of element dropout stays in. None is (0, 0.8) when
-            steered, from 0.01 with an AD network, and widened to hold `rate`; otherwise (0, 1).
+        rate: The rate of element dropout at strength 0. With None it is each site's own, which may be 0.
+        constraint: The range (c0, c1) that every rate of element dropout stays in. None is (0, 0.8) when steered,
+            widened to hold `rate`, and otherwise (0, 1).
         reduction_ratio: How many times narrower than the site the bottleneck is.
         scaling: "train" divides by the keep rate while training, so inference is the identity.
             "test" multiplies by the input-dependent keep rate at inference.
@@ -119,10 +116,7 @@ class DropAutConfig:
             return self.constraint
         if not self.is_steered:
             return (0.0, 1.0)
-        low, high = STEERED_RANGE
-        if self.variant not in NETWORK_VARIANTS:
-            low = 0.0
-        return (min(low, self.rate), max(high, self.rate)) if self.rate else (low, high)
+        return (0.0, max(MAX_STEERED_RATE, self.rate or 0.0))
 
 
 def checked_kinds(kinds: Any) -> Kinds:

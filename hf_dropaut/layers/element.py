@@ -9,12 +9,13 @@ from torch import Tensor
 
 from ..errors import DropAutError
 from . import paper, reference
-from .config import DEFAULT_RATE, DropAutConfig
+from .config import DropAutConfig
 from .kinds import ELEMENT
 from .level import LevelDropout
 from .scale import ScaleVector
 
-MIN_STEERED_RATE = 0.001  # under an AD network, whose gradient divides by the rate
+HAND_PLACED_RATE = 0.1  # a layer that is placed by hand has no model to take its rate from
+STORED_FLOOR = 0.01  # the default lower bound that stamps of formats 1 to 3 hold
 # This buffer records the settings that shape inference, so that a checkpoint cannot be read under different ones.
 # Its name is part of the saved format: PEFT refuses an adapter that lacks any of a layer's keys.
 INFERENCE_STAMP = "gate"
@@ -28,18 +29,20 @@ class AutoDropout(ScaleVector, LevelDropout):
     def __init__(self, width: int, settings: DropAutConfig, dim: int = -1) -> None:
         if not isinstance(width, int) or width < 1:
             raise DropAutError(f"width={width!r}: give the number of features. A drop rate goes in rate=.")
-        is_paper, rate = settings.mode == "paper", DEFAULT_RATE if settings.rate is None else settings.rate
-        rate = paper.STARTING_RATE if is_paper else rate
-        super().__init__(ELEMENT, rate, settings.rate_range, steered=settings.is_steered)
-        self.width, self.dim, self.settings = width, dim, settings
+        is_paper = settings.mode == "paper"
+        rate = HAND_PLACED_RATE if settings.rate is None else settings.rate
+        super().__init__(
+            ELEMENT, paper.STARTING_RATE if is_paper else rate, settings.rate_range, steered=settings.is_steered
+        )
+        self.width = width
+        self.dim = dim
+        self.settings = settings
         self.own_rate = settings.rate or 0.0
-        self.paper, self.test_scaling = is_paper, settings.scaling == "test"
+        self.paper = is_paper
+        self.test_scaling = settings.scaling == "test"
         self.register_buffer("scale", torch.ones(width, dtype=torch.float32))
         self.register_buffer(INFERENCE_STAMP, torch.tensor(self._stamp(), dtype=torch.float32))
         self.register_load_state_dict_pre_hook(_before_loading)
-
-    def clamped(self, rate: float) -> float:
-        return super().clamped(max(rate, MIN_STEERED_RATE) if self.steered and self.has_network else rate)
 
     @property
     def adapts_at_inference(self) -> bool:
@@ -86,11 +89,14 @@ class AutoDropout(ScaleVector, LevelDropout):
     def _stamp(self) -> list[float]:
         return [1.0 + self.paper, *self.bounds] if self.adapts_at_inference else [0.0, 0.0, 0.0]
 
-    def check_stamp(self, stamp: Tensor) -> None:
-        """Refuse a stamp that was saved under settings which predict differently."""
+    def accept_stamp(self, stamp: Tensor) -> None:
+        """Refuse a stamp that was saved under settings which predict differently. A default floor is taken over."""
         mode, low, high = saved = stamp.tolist()
-        # The tolerance admits a checkpoint that was cast to bf16.
-        if not all(math.isclose(a, b, rel_tol=0.005) for a, b in zip(saved, self._stamp(), strict=True)):
+        tolerance = 0.005  # which admits a checkpoint that was cast to bf16
+        has_default_range = self.steered and self.settings.constraint is None
+        if self.adapts_at_inference and has_default_range and low <= STORED_FLOOR * (1 + tolerance):
+            self.bounds = (low, self.bounds[1])
+        if not all(math.isclose(a, b, rel_tol=tolerance) for a, b in zip(saved, self._stamp(), strict=True)):
             name = "paper" if mode == 2 else "steered"
             used = f"scaling='test', mode={name!r}, constraint=({low:.3g}, {high:.3g})" if mode else "scaling='train'"
             raise DropAutError(f"The checkpoint was saved with {used}. Patch with those settings to load it.")
@@ -108,10 +114,5 @@ class AutoDropout(ScaleVector, LevelDropout):
 
 def _before_loading(layer: AutoDropout, state_dict: dict[str, Tensor], prefix: str, *_: Any) -> None:
     if prefix + INFERENCE_STAMP in state_dict:
-        layer.check_stamp(state_dict[prefix + INFERENCE_STAMP])
+        layer.accept_stamp(state_dict[prefix + INFERENCE_STAMP])
     layer._scaled = None
-    shapes = {key.removeprefix(prefix): value.shape for key, value in state_dict.items() if key.startswith(prefix)}
-    if layer.settings.variant == "level" and shapes.get("weight") == (1, layer.width):
-        from .variants import add_network
-
-        add_network(layer)

@@ -6,7 +6,6 @@ LoRA's "all-linear") leave them alone.
 
 import math
 from collections.abc import Collection
-from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
@@ -93,6 +92,8 @@ class _NetworkDropout(AutoDropout):
 
     def _drop(self, x: Tensor) -> Tensor:
         features = self._features_last(x)
+        if not (self.paper or torch.compiler.is_compiling() or self.rate):
+            return self._pass_on(x)
         if self.paper:
             y = paper.drop(features, self._rate(features), rescaled=not self.test_scaling)
         elif self.test_scaling or torch.compiler.is_compiling():
@@ -100,6 +101,11 @@ class _NetworkDropout(AutoDropout):
         else:
             y = self._fast_drop(features.reshape(-1, self.width)).view(features.shape)
         return self._laid_out_as(x, y)
+
+    def _pass_on(self, x: Tensor) -> Tensor:
+        """At rate 0 the network does not run. It still gets gradients, all zero, since DDP waits for them."""
+        zero = sum(parameter[:0].sum() for parameter in self.parameters())
+        return x + zero
 
     def _reference_drop(self, x: Tensor) -> Tensor:
         return reference.drop(x, self._logit(x), self.bounds, self._level_keep() if self.test_scaling else None)
@@ -165,13 +171,6 @@ class BottleneckDropAut(_PerUnitDropout):
 
     def _features(self, x: Tensor) -> Tensor:
         return linear(x, self.hidden_weight.to(x.dtype), self.hidden_bias.to(x.dtype)).relu()  # eq. 14
-
-
-def add_network(layer: AutoDropout) -> None:
-    """Make a "level" layer a "dropaut" one, in place. That was the default of 0.1, whose files must load whole."""
-    layer.__class__, layer.settings = DropAut, replace(layer.settings, variant="dropaut")
-    for name, parameter in DropAut(layer.width).to(layer.level.device).named_parameters():
-        layer.register_parameter(name, parameter)
 
 
 def build_layer(width: int, settings: DropAutConfig, dim: int = -1) -> AutoDropout:

@@ -23,6 +23,7 @@ from ..sites.hooks import classifier_path, on_input, on_output, shorten_within
 from ..sites.layers import SILENCED_RATES, plain_layer, stock_rate
 from ..sites.modules import lookup, nearest_parameter, unadapted
 from ..sites.site import SCALE_ONLY, STOCK, Site, join, max_rates_of
+from .migrations.format_1 import add_stored_network
 
 SLOT = "dropaut"
 _HOOKS = "dropaut_hooks"
@@ -63,8 +64,9 @@ def slots() -> list[str]:
 
 
 def layer_path(site: Site) -> str:
-    inside = "" if site.side == "self" else slot_of(site.kind) if site.calls == 1 else f"{SLOT}.calls.{site.call}"
-    return join(site.path, inside)
+    if site.side == "self":
+        return site.path
+    return join(site.path, slot_of(site.kind) if site.calls == 1 else f"{SLOT}.calls.{site.call}")
 
 
 def _drop_input(slot: str, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -81,6 +83,13 @@ def _restart_calls(parent: nn.Module, args: tuple[Any, ...]) -> None:
             slot.restart()  # type: ignore[union-attr]
 
 
+def element_layer(width: int, settings: DropAutConfig, dim: int = -1) -> AutoDropout:
+    layer = build_layer(width, settings, dim)
+    if settings.variant == "level":
+        layer.register_load_state_dict_pre_hook(add_stored_network)
+    return layer
+
+
 def _make_layer(model: nn.Module, site: Site, settings: DropAutConfig | None, family: str) -> LevelDropout:
     own = stock_rate(model, site)
     if settings is None or site.role == SCALE_ONLY:
@@ -88,9 +97,10 @@ def _make_layer(model: nn.Module, site: Site, settings: DropAutConfig | None, fa
     max_rate = (max_rates_of(site.kind, family) | max_rates_of(settings.kinds, family))[site.kind]
     layer: LevelDropout
     if site.kind == ELEMENT:
-        layer = build_layer(site.width, _with_starting_rate(settings, own), site.dim)
+        layer = element_layer(site.width, _with_starting_rate(settings, site, own), site.dim)
     else:
-        layer = plain_layer(model, site, own if settings.is_steered else max_rate, steered=settings.is_steered)
+        rate = own if settings.is_steered or site.follows_config else max_rate
+        layer = plain_layer(model, site, rate, steered=settings.is_steered)
         layer.own_rate = own
     layer.max_rate = max_rate
     layer.is_chosen = settings.kinds is not None
@@ -103,13 +113,15 @@ def _make_layer(model: nn.Module, site: Site, settings: DropAutConfig | None, fa
     return layer.to(layer.level.device if layer.level.is_meta else neighbour.device, neighbour.dtype)
 
 
-def _with_starting_rate(settings: DropAutConfig, own: float) -> DropAutConfig:
-    """Unless the user gave one: for fixed dropout any rate in `kinds`, and otherwise the site's own."""
-    named = None if settings.is_steered or settings.kinds is None else checked_kinds(settings.kinds)[ELEMENT]
-    if settings.rate is not None or settings.mode == "paper" or (named is None and not own):
+def _with_starting_rate(settings: DropAutConfig, site: Site, own: float) -> DropAutConfig:
+    """Set `rate` to the site's own, unless the user gave one: as `rate`, or in `kinds` for fixed dropout."""
+    if settings.mode == "paper":
         return settings
+    named = None if settings.is_steered or settings.kinds is None else checked_kinds(settings.kinds)[ELEMENT]
+    choices = [own] if site.follows_config else [settings.rate, named, own]
+    rate = next(choice for choice in choices if choice is not None)
     low, high = settings.constraint or (0.0, 1.0)
-    return replace(settings, rate=min(max(own if named is None else named, low), high))
+    return replace(settings, rate=min(max(rate, low), high))
 
 
 def install(model: nn.Module, sites: Sequence[Site], settings: DropAutConfig | None) -> None:
@@ -132,12 +144,22 @@ def install(model: nn.Module, sites: Sequence[Site], settings: DropAutConfig | N
         if site.name in layers:
             _place(model, site, layers[site.name])
         elif silenced.intersection(site.stock_rates) and not hasattr(lookup(model, site.path), slot_of(site.kind)):
-            own = stock_rate(model, site)
-            _place(
-                model, site, nn.Dropout(own) if site.kind == ELEMENT else plain_layer(model, site, own, steered=False)
-            )
-    for owner, _, name in (path.rpartition(".") for path in silenced):
-        vars(module := lookup(model, owner)).setdefault(SILENCED_RATES, {}).setdefault(name, getattr(module, name))
+            _place(model, site, _stock_stand_in(model, site))
+    for path in silenced:
+        _silence(model, path)
+
+
+def _stock_stand_in(model: nn.Module, site: Site) -> nn.Module:
+    own = stock_rate(model, site)
+    return nn.Dropout(own) if site.kind == ELEMENT else plain_layer(model, site, own, steered=False)
+
+
+def _silence(model: nn.Module, path: str) -> None:
+    """Set the stock rate at `path` to 0, and keep its value on its module."""
+    owner, _, name = path.rpartition(".")
+    module = lookup(model, owner)
+    if hasattr(module, name):  # a model that is loaded with a rate of 0 may have built no dropout there
+        vars(module).setdefault(SILENCED_RATES, {}).setdefault(name, getattr(module, name))
         setattr(module, name, 0.0)
 
 

@@ -16,6 +16,7 @@ from .record import Record
 MODEL_TYPE = "hf_dropaut"
 STOCK_TYPE = "stock_model_type"
 _ORIGIN = "_dropaut_origin"
+_CHANGED = "_dropaut_changed_rates"
 _GUARDED = "guarded"
 _GUARD = (
     "This model's predictions depend on hf_dropaut. Run `import hf_dropaut`, then load it with an Auto class, "
@@ -38,11 +39,19 @@ class PatchedConfig:
         Record.from_dict(saved)  # which checks it. An old version is migrated when a model is built.
         self.dropaut = saved
         self.stock_class.__init__(self, **fields)
+        forget_changes(self)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """Note the fields that may hold a drop rate as they are set; see `given_rates`."""
+        if name != "dropaut" and not name.startswith("_") and ("drop" in name or name == "model_args"):
+            vars(self)[_CHANGED] = {*changed_rate_fields(self), name}
+        super().__setattr__(name, value)
 
     def to_dict(self) -> dict[str, Any]:
         """Where the stock class would predict differently, hide a field behind a message that it fails on."""
         fields = self.stock_class.to_dict(self)
-        fields.pop(_ORIGIN, None)
+        for key in (_ORIGIN, _CHANGED):
+            fields.pop(key, None)
         if self.dropaut["changes_inference"] and (name := _guarded_field(self.stock_class, fields)):
             fields["dropaut"][_GUARDED] = {name: fields[name]}
             fields[name] = _GUARD
@@ -69,9 +78,17 @@ def came_with_checkpoint(config: Any) -> bool:
     return getattr(config, _ORIGIN, None) == config.name_or_path
 
 
+def changed_rate_fields(config: Any) -> set[str]:
+    return vars(config).get(_CHANGED, set())
+
+
+def forget_changes(config: Any) -> None:
+    vars(config).pop(_CHANGED, None)
+
+
 def forget_patch(config: Any) -> None:
     config.__class__ = config.stock_class
-    for key in ("dropaut", _ORIGIN):
+    for key in ("dropaut", _ORIGIN, _CHANGED):
         vars(config).pop(key, None)
 
 

@@ -7,8 +7,8 @@ from functools import cache
 from torch import nn
 from torch.nn.modules.module import register_module_module_registration_hook
 
-from ..layers import AutoDropout, LevelDropout, build_layer
-from .attach import SLOT, attach
+from ..layers import AutoDropout, LevelDropout
+from .attach import SLOT, attach, element_layer
 
 
 @cache
@@ -33,7 +33,7 @@ def _on_new_child(parent: nn.Module, name: str, child: nn.Module | None) -> None
         warnings.warn(f"The new {name} has no automatic dropout. Replace the head first, then patch.", stacklevel=4)
         return
     if layer.width != first.in_features:
-        fresh = build_layer(first.in_features, layer.settings).to(layer.level.device).train(layer.training)
+        fresh = element_layer(first.in_features, layer.settings).to(layer.level.device).train(layer.training)
         fresh.site = replace(layer.site, width=fresh.width)
         fresh.own_rate = layer.own_rate
         fresh.max_rate = layer.max_rate

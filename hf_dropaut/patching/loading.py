@@ -15,6 +15,7 @@ from ..sites.modules import lookup
 from ..sites.resolve import backbone_path
 from .attach import SLOT, slot_of
 from .configs import came_with_checkpoint, read_record
+from .given_rates import obey_given_rates
 
 _HEAD_DEPENDENT = ("pooler", "mask_token", slot_of(TOKEN))  # backbone tensors that differ by task head
 
@@ -23,7 +24,8 @@ def finish_loading(model: Any, info: Any) -> None:
     """Check the tensors against a patched checkpoint, or start the sites afresh on a stock one."""
     layers = {path: module for path, module in model.named_modules() if isinstance(module, LevelDropout)}
     ours = {f"{path}.{name}" for path, layer in layers.items() for name in layer.state_dict()}
-    missing, resized = set(info.missing_keys), {key for key, *_ in info.mismatched_keys}
+    missing = set(info.missing_keys)
+    resized = {key for key, *_ in info.mismatched_keys}
     stray = {key for key in info.unexpected_keys if _has_host(model, key)}
     if stray:
         raise DropAutError(
@@ -41,7 +43,8 @@ def finish_loading(model: Any, info: Any) -> None:
             new.add("scale")
         layer.reset_parameters(new)
         if isinstance(layer, AutoDropout) and not layer.level.is_meta:
-            layer.check_stamp(layer.get_buffer(INFERENCE_STAMP))
+            layer.accept_stamp(layer.get_buffer(INFERENCE_STAMP))
+    obey_given_rates(model)
     if ours <= missing:
         warn_if_outputs_change(read_record(model.config).settings)
     info.missing_keys -= ours  # new sites on a stock checkpoint are what the user asked for

@@ -11,6 +11,7 @@ from ..sites.finding import model_sites
 from .adapters import SitesInAdapters
 from .attach import install, uninstall
 from .configs import read_record
+from .given_rates import with_given_rates
 from .loading import finish_loading
 from .record import Record
 
@@ -64,9 +65,9 @@ def install_recorded(model: Any, *, rewrite: bool = True) -> None:
     """Add the sites that the config lists and the model lacks, and list them as they are in this model."""
     record = Record.from_dict(model.config.dropaut, model)
     has_networks = any(layer.has_network for layer in named_layers(model).values())
-    if record.settings and record.settings.variant == "level" and has_networks:  # see `layers.variants.add_network`
+    if record.settings and record.settings.variant == "level" and has_networks:  # see `add_stored_network`
         record = replace(record, settings=replace(record.settings, variant="dropaut"))
-    sites = record.sites_of(model)
+    sites = with_given_rates(model, record.sites_of(model))
     install(model, sites, record.settings)
     if rewrite:
         model.config.dropaut = record.describing(model, sites).to_dict()

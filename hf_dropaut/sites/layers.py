@@ -19,7 +19,7 @@ def stock_rate(model: nn.Module, site: Site) -> float:
     for path in site.stock_rates:
         owner_path, _, name = path.rpartition(".")
         if (owner := lookup(model, owner_path)) is not None:
-            rate = vars(owner).get(SILENCED_RATES, {}).get(name, getattr(owner, name))
+            rate = vars(owner).get(SILENCED_RATES, {}).get(name, getattr(owner, name, 0.0))
             return min(rate or 0.0, MAX_RATE)
     return 0.0
 

@@ -52,14 +52,13 @@ def _entries(model: Any, row: Row, backbone: str) -> list[Site]:
         classifies = "ForImageClassification" in type(model).__name__
     else:
         classifies = getattr(model, "num_classes", 0) > 0 and bool(getattr(model, "global_pool", ""))
+    if not classifies:
+        return places
     spared = row.sequence.spared
-    spared = lookup(model, join(backbone, spared)) if isinstance(spared, str) else spared
+    if isinstance(spared, str):
+        spared = lookup(model, join(backbone, spared))
     path = join(backbone, row.sequence.after)
-    return (
-        [Site("embeddings", 0, path, "output", 1, place="embedding", spared=spared, shortens=True)]
-        if classifies
-        else places
-    )
+    return [Site("embeddings", 0, path, "output", 1, place="embedding", spared=spared, shortens=True)]
 
 
 def head_names(model: nn.Module) -> list[str]:

@@ -33,10 +33,11 @@ class Site:
         default: Whether the site is patched when `sites` is None.
         place: What the values are: "hidden" states, a residual "branch", an "embedding", or the "input" of
             the model or of a "lora" adapter.
-        spared: The layer's `prefix_tokens`, by the name that saved configs have.
+        spared: How many tokens at the start are never dropped.
         shortens: Whether dropped tokens can leave the sequence.
-        optional: Whether a state dict may lack the site's layer, as those of version 0.1 do.
-        idle: Whether the call never comes, in a block that the model runs several times. It is kept for old files.
+        optional: Whether a state dict may lack the site's layer.
+        idle: Whether the call never comes, in a block that the model runs several times. Stored files hold it.
+        follows_config: Whether its rate was given on loading, and so goes before any in the settings.
         kind: A key of `layers.kinds.KINDS`.
         role: "patched"; "scale" for a layer that drops as the stock model does and only holds a scale vector;
             or "stock" for no layer.
@@ -61,6 +62,7 @@ class Site:
     shortens: bool = False
     optional: bool = False
     idle: bool = False
+    follows_config: bool = False
     kind: str = ELEMENT
     role: str = STOCK
 
@@ -144,10 +146,8 @@ def with_roles(
     sites: Sequence[Site], settings: DropAutConfig | None, family: str, scale_sites: Collection[str] = ()
 ) -> list[Site]:
     patched = {site.name for site in chosen_sites(sites, settings, family)} if settings else set()
-    return [
-        replace(site, role=PATCHED if site.name in patched else SCALE_ONLY if site.name in scale_sites else STOCK)
-        for site in sites
-    ]
+    roles = dict.fromkeys(scale_sites, SCALE_ONLY) | dict.fromkeys(patched, PATCHED)
+    return [replace(site, role=roles.get(site.name, STOCK)) for site in sites]
 
 
 def matching(sites: Sequence[Site], patterns: Sequence[str] | None) -> list[Site]:

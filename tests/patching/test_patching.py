@@ -9,7 +9,7 @@ from torch import nn
 import hf_dropaut as hd
 from helpers import assert_same_tensors
 from hf_dropaut.layers import named_layers
-from zoo import as_if_trained, batch_of, build, config_of, element_rates, logits, loss_of
+from zoo import as_if_trained, auto_class_of, batch_of, build, config_of, element_rates, jitter, logits, loss_of
 
 SITES = ["embeddings", "blocks.0.attention", "blocks.0.mlp", "blocks.1.attention", "blocks.1.mlp", "head"]
 HEADS = [
@@ -48,12 +48,36 @@ def test_a_patched_config_builds_what_patch_model_does(name):
     assert not hasattr(stock, "dropaut")
 
 
-def test_sites_start_at_their_own_rate_or_at_a_tenth():
+def test_sites_start_at_their_own_rate():
     rates = element_rates(hd.patch_model(build("bert", hidden_dropout_prob=0.2, classifier_dropout=0.6)))
     assert rates == pytest.approx(dict.fromkeys(SITES, 0.2) | {"head": 0.6})
-    assert element_rates(hd.patch_model(build("vit"))) == pytest.approx(dict.fromkeys(SITES, 0.1))
+    assert element_rates(hd.patch_model(build("distilbert")))["blocks.0.attention"] == 0
     assert element_rates(hd.patch_model(build("vit"), rate=0.7)) == pytest.approx(dict.fromkeys(SITES, 0.7))
     assert max(hd.drop_rates(hd.patch_model(build("bert"), constraint=(0, 0.05))).values()) == pytest.approx(0.05)
+
+
+@pytest.mark.parametrize("variant", ["level", "fixed", "dropaut", "units", "bottleneck"])
+@pytest.mark.parametrize("name", ["vit", "dinov2", "modernbert", "wrapped-timm-vit"])
+def test_a_model_without_dropout_gets_none(name, variant):
+    stock, batch = build(name), batch_of(name)
+    built = auto_class_of(name).from_config(hd.patch_config(stock.config, variant=variant))
+    built.load_state_dict(stock.state_dict(), strict=False)
+    for model in (built, hd.patch_model(copy.deepcopy(stock), variant=variant)):
+        assert set(hd.drop_rates(model).values()) == set(hd.drop_rates(model, batch).values()) == {0}
+        assert torch.equal(logits(model.train(), batch), logits(stock.train(), batch))
+
+
+@pytest.mark.parametrize("scaling", ["train", "test"])
+@pytest.mark.parametrize("variant", ["dropaut", "bottleneck"])
+def test_a_network_is_idle_at_rate_0_and_learns_above_it(variant, scaling):
+    model, batch = hd.patch_model(build("vit"), variant=variant, scaling=scaling), batch_of("vit")
+    head = jitter(named_layers(model)["head"], 0.5)
+    assert torch.equal(logits(model.train(), batch), logits(model.eval(), batch))
+    loss_of(model.train(), batch).backward()
+    assert all(not parameter.grad.any() for parameter in head.parameters())  # DDP needs zeros, and not None
+    head.set_rate(0.005)
+    loss_of(model, batch).backward()
+    assert (head.rate, bool(head.weight.grad.any())) == (pytest.approx(0.005), True)
 
 
 def test_stock_dropout_is_off_at_patched_sites_and_on_elsewhere():
@@ -143,7 +167,7 @@ def test_a_bare_model_still_returns_hidden_states():
 
 
 def test_a_new_classifier_keeps_the_heads_site():
-    model = hd.patch_model(build("vit"), variant="dropaut")
+    model = hd.patch_model(build("vit"), variant="dropaut", rate=0.1)
     model.classifier = nn.Linear(32, 7)
     loss_of(model.train(), batch_of("vit")).backward()
     assert named_layers(model)["head"].bias.grad.any()

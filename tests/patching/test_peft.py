@@ -26,7 +26,7 @@ def site_tensors(model):
 
 @pytest.mark.parametrize(("name", "options"), CASES)
 def test_lora_trains_and_the_adapter_holds_levels_and_networks(tmp_path, name, options):
-    base, batch = hd.patch_model(build(name), scaling="test", reduction_ratio=2), batch_of(name)
+    base, batch = hd.patch_model(build(name), scaling="test", rate=0.02), batch_of(name)
     model = get_peft_model(copy.deepcopy(base), LoraConfig(r=2, **options)).train()
     assert list(hd.drop_rates(model)) == list(hd.drop_rates(base))
     optimizer = torch.optim.Adam([p for p in model.parameters() if p.requires_grad], lr=1e-2)

@@ -18,7 +18,7 @@ from transformers import (
 import hf_dropaut as hd
 from helpers import assert_same_tensors, python, weights_of
 from hf_dropaut.layers import named_layers
-from zoo import as_if_trained, auto_class_of, batch_of, build, config_of, logits
+from zoo import WRAPPED, as_if_trained, auto_class_of, batch_of, build, config_of, logits
 
 load = AutoModelForSequenceClassification.from_pretrained
 
@@ -96,7 +96,7 @@ def test_a_named_class_loads_whole_with_the_saved_config(tmp_path, cls):
     [
         ({"scaling": "test"}, {"variant": "dropaut"}, "saved with scaling='test'"),
         ({"variant": "dropaut"}, {"scaling": "test"}, "saved with scaling='train'"),
-        ({"scaling": "test"}, {"scaling": "test", "constraint": (0, 0.2)}, r"constraint=\(0.01, 0.8\)"),
+        ({"scaling": "test"}, {"scaling": "test", "constraint": (0, 0.2)}, r"constraint=\(0, 0.8\)"),
         ({}, {"sites": "head"}, "sites that this config lacks"),
         ({"sites": "head"}, {}, "Tensors are missing"),
     ],
@@ -117,6 +117,36 @@ def test_a_new_number_of_labels(tmp_path, name):
     assert 0 < loaded.classifier.weight.abs().max() < 0.2
     assert hd.drop_rates(loaded) == hd.drop_rates(model)
     assert not any(layer.scaled for layer in named_layers(loaded).values())
+
+
+@pytest.mark.parametrize("options", [{}, {"rate": 0.3}, {"variant": "fixed"}, {"variant": "dropaut"}])
+@pytest.mark.parametrize("rate", [0.0, 0.1, 0.85])  # 0.1 is the one in the stored config
+def test_a_rate_given_on_loading_replaces_the_stored_ones_that_it_rules(tmp_path, options, rate):
+    stored = hd.drop_rates(saved(tmp_path / "first", "distilbert", **options))
+    expected = stored | dict.fromkeys(["embeddings", "blocks.0.mlp", "blocks.1.mlp"], rate)
+    loaded = load(tmp_path / "first", dropout=rate)
+    assert hd.drop_rates(loaded) == pytest.approx(expected)
+    loaded.save_pretrained(tmp_path / "second")
+    again = load(tmp_path / "second")
+    assert hd.drop_rates(again) == pytest.approx(expected)
+    assert named_layers(again)["embeddings"].own_rate == rate  # which steering starts from
+
+
+@pytest.mark.parametrize(
+    ("name", "field", "value", "site"),
+    [
+        ("bert", "classifier_dropout", 0.4, "head"),
+        ("modernbert", "attention_dropout", 0.4, "blocks.1.attention"),  # has no module at a rate of 0
+        ("dinov2", "drop_path_rate", 0.4, "blocks.1.mlp.path"),
+        ("wrapped-timm-vit", "model_args", WRAPPED["wrapped-timm-vit"]["model_args"] | {"drop_rate": 0.4}, "head"),
+    ],
+)
+def test_a_rate_set_on_the_loaded_config_is_obeyed(tmp_path, name, field, value, site):
+    stored = hd.drop_rates(saved(tmp_path, name))
+    config = AutoConfig.from_pretrained(tmp_path)
+    setattr(config, field, value)
+    rates = hd.drop_rates(auto_class_of(name).from_pretrained(tmp_path, config=config))
+    assert (rates[site], rates["embeddings"]) == pytest.approx((0.4, stored["embeddings"]))
 
 
 def test_a_head_is_added_to_a_patched_backbone(tmp_path):
