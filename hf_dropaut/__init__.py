@@ -10,6 +10,7 @@ from .inference import Calibration, calibrate, drop_rates, export_plain, fit_sca
 from .layers import BottleneckDropAut, DropAut, UnitsDropAut
 from .layers.config import DropAutConfig
 from .patching.patch import patch_config, patch_model
+from .saved.load import load
 from .steering import Reading, Steering
 from .trainers.one_line import steer
 
@@ -31,6 +32,7 @@ __all__ = [
     "drop_rates",
     "export_plain",
     "fit_scale_vectors",
+    "load",
     "mc_predict",
     "patch_config",
     "patch_model",

@@ -14,7 +14,7 @@ from accelerate.state import AcceleratorState
 from safetensors.torch import load_file
 
 from hf_dropaut.cli import main
-from hf_dropaut.cli.storage.learned import load_with_sites
+from hf_dropaut.cli.storage.folders import load_with_sites
 
 ROOT = Path(__file__).parent.parent
 TINY_BERT = {

@@ -17,7 +17,7 @@ class Hub(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.repos, self.private, self.blobs = {}, {}, {}
-        self.drops_uploads, self.read_only = False, set()
+        self.drops_uploads, self.read_only, self.may_create = False, set(), True
 
     def revision(self, repo):
         return hashlib.sha1(repr(sorted(self.repos[repo].items())).encode()).hexdigest()
@@ -56,6 +56,8 @@ class Handler(BaseHTTPRequestHandler):
             return self.reply({})
         if self.headers.get("Authorization") != f"Bearer {TOKEN}":
             return self.reply({"error": "Invalid credentials"}, 401)
+        if path == "/api/repos/create" and not hub.may_create:  # as for a token that is for one repository
+            return self.reply({"error": "This token cannot create repositories"}, 401)
         if path == "/api/repos/create":
             request = json.loads(body)
             repo = f"{request.get('organization') or 'user'}/{request['name']}"
@@ -92,6 +94,8 @@ class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub, path = self.server, unquote(urlsplit(self.path).path)
         if match := re.fullmatch(r"/api/models/(.+)/auth-check/write", path):
+            if self.headers.get("Authorization") != f"Bearer {TOKEN}":
+                return self.reply({"error": "Invalid credentials"}, 401)
             return self.reply({}, 403 if match[1] in hub.read_only else 200)
         match = re.fullmatch(r"(?:/api/models)?/([^/]+/[^/]+)(?:/(\w+)/[^/]+/?(.*))?", path)
         repo, kind, name = match.groups() if match else (None, None, None)

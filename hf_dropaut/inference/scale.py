@@ -19,7 +19,7 @@ from ..layers.config import checked_patterns
 from ..patching.models import refresh_guards
 from .objectives import CachedObjective, Head, ModelObjective, Objective
 from .projection import project
-from .scale_judging import Score, run_trial
+from .scale_judging import ValidationScore, describe_fit, run_trial
 from .scale_sites import owner_of, scale_layers
 
 LEARNING_RATES = {"projected": 1e-2, "paper": 1e-3}
@@ -30,12 +30,38 @@ MAX_LOG_TEMPERATURE = math.log(16)
 
 @dataclass(frozen=True)
 class ScaleReport:
-    """`before` is for uniform vectors and `after` for the stored ones. `epoch` is 0 if none clearly beat uniform."""
+    """What a fit came to, on the validation data.
 
-    before: Score
-    after: Score
+    Attributes:
+        before: With uniform vectors.
+        after: With the vectors that were stored.
+        epoch: The epoch that those are from, or 0 if they are the uniform ones.
+        fitted: With the best vectors of the fit, whether or not they were kept.
+        is_clear_gain: Whether those beat uniform scaling by more than chance.
+    """
+
+    before: ValidationScore
+    after: ValidationScore
     epoch: int
     vectors: Mapping[str, Tensor]
+    fitted: ValidationScore
+    is_clear_gain: bool
+
+    def __str__(self) -> str:
+        return describe_fit(self.before, self.fitted, is_kept=self.epoch > 0, is_clear_gain=self.is_clear_gain)
+
+
+@dataclass(frozen=True)
+class _Candidate:
+    """The vectors after one epoch."""
+
+    epoch: int
+    vectors: list[Tensor]
+    score: ValidationScore
+    is_clear_gain: bool
+
+    def merit(self) -> tuple[bool, float, float]:
+        return self.is_clear_gain, self.score.accuracy, -self.score.calibrated_loss
 
 
 def fit_scale_vectors(
@@ -49,6 +75,7 @@ def fit_scale_vectors(
     epochs: int = 20,
     learning_rate: float | None = None,
     before_calibration: bool = False,
+    keep_scale_vectors: bool = False,
     progress: bool = False,
 ) -> ScaleReport:
     """Fit one vector per site, with all weights frozen, and store them in `model` for use at inference.
@@ -66,6 +93,7 @@ def fit_scale_vectors(
             and penalises entries out of bounds (eq. 2 and 3); what it stores is projected too.
         learning_rate: Adam's. By default 0.01 for "projected" and 0.001 for "paper".
         before_calibration: Whether `calibrate` will follow. The loss may then rise until it has.
+        keep_scale_vectors: Keep the most accurate epoch's vectors even if they bring no clear gain.
         progress: Show progress bars.
     """
     check_choice("method", method, tuple(LEARNING_RATES))
@@ -86,33 +114,28 @@ def fit_scale_vectors(
     bar = partial(tqdm, leave=False, delay=2) if progress else _no_bar
     with eval_mode(model), _frozen(model), _uniform(list(layers.values())), torch.enable_grad():
         train, validation = _objectives(model, list(layers.values()), example, [train_loader, validation_loader], bar)
-        best = [torch.ones_like(layer.scale) for layer in layers.values()]
-        before = run_trial(validation, best).uniform
-        after = before
-        best_epoch = 0
-        descent = _Descent(best, method, max_scale, learning_rate or LEARNING_RATES[method])
+        uniform = [torch.ones_like(layer.scale) for layer in layers.values()]
+        before = run_trial(validation, uniform).uniform
+        descent = _Descent(uniform, method, max_scale, learning_rate or LEARNING_RATES[method])
+        candidates = []
         for epoch in bar(range(1, epochs + 1), "Fitting scale vectors"):
             for batch in bar(train.batches(for_training=True), f"Epoch {epoch}"):
                 descent.step(*train.predict(batch, descent.vectors()))
             vectors = [project(vector, max_scale) for vector in descent.vectors()]
             trial = run_trial(validation, vectors)
-            is_best = not best_epoch or _merit(trial.fitted) > _merit(after)
-            if is_best and trial.is_clear_gain(before_calibration=before_calibration):
-                best = vectors
-                after = trial.fitted
-                best_epoch = epoch
-    for layer, vector in zip(layers.values(), best, strict=True):
+            is_clear_gain = trial.is_clear_gain(before_calibration=before_calibration)
+            candidates.append(_Candidate(epoch, vectors, trial.fitted, is_clear_gain))
+    best = max(candidates, key=_Candidate.merit)
+    kept = best if best.is_clear_gain or keep_scale_vectors else _Candidate(0, uniform, before, False)
+    for layer, vector in zip(layers.values(), kept.vectors, strict=True):
         layer.set_scale(vector)
     refresh_guards(model)
-    return ScaleReport(before, after, best_epoch, {name: v.cpu() for name, v in zip(layers, best, strict=True)})
+    stored = {name: vector.cpu() for name, vector in zip(layers, kept.vectors, strict=True)}
+    return ScaleReport(before, kept.score, kept.epoch, stored, best.score, best.is_clear_gain)
 
 
 def _no_bar(items: Iterable[Any], title: str) -> Iterable[Any]:
     return items
-
-
-def _merit(score: Score) -> tuple[float, float]:
-    return score.accuracy, -score.calibrated_loss
 
 
 class _Descent:

@@ -23,7 +23,7 @@ MIN_STANDARD_ERRORS = 2.576
 
 
 @dataclass(frozen=True)
-class Score:
+class ValidationScore:
     """Accuracy, from 0 to 1, and mean cross-entropy on the validation data: as it is, and at its best temperature."""
 
     accuracy: float
@@ -35,8 +35,8 @@ class Score:
 class Trial:
     """Uniform and fitted vectors on the same rows. `standard_errors` is the size of the gain in calibrated loss."""
 
-    uniform: Score
-    fitted: Score
+    uniform: ValidationScore
+    fitted: ValidationScore
     standard_errors: float
 
     def is_clear_gain(self, *, before_calibration: bool) -> bool:
@@ -46,6 +46,21 @@ class Trial:
             and self.fitted.accuracy >= self.uniform.accuracy
             and (before_calibration or self.fitted.loss <= self.uniform.loss)
         )
+
+
+def describe_fit(uniform: ValidationScore, fitted: ValidationScore, *, is_kept: bool, is_clear_gain: bool) -> str:
+    """Say whether the fitted vectors were kept, and by how much they won or missed."""
+    if is_clear_gain:
+        verdict = "The fitted scale vectors were kept."
+    elif is_kept:
+        verdict = "The fitted scale vectors brought no clear gain, and were kept on request."
+    else:
+        verdict = "The fitted scale vectors brought no clear gain, and were not kept."
+    return (
+        f"{verdict} On validation they took accuracy from {uniform.accuracy:.2%} to {fitted.accuracy:.2%}, and "
+        f"log-loss from {uniform.loss:.4f} to {fitted.loss:.4f} "
+        f"({uniform.calibrated_loss:.4f} to {fitted.calibrated_loss:.4f} at the best temperature for each)."
+    )
 
 
 @torch.no_grad()
@@ -83,11 +98,11 @@ class _Tally:
         self._correct += int((logits.argmax(-1) == labels).sum())
         self.rows += len(labels)
 
-    def result(self) -> tuple[Score, np.ndarray]:
+    def result(self) -> tuple[ValidationScore, np.ndarray]:
         """The score, and each row's loss at the best temperature."""
         curves = LossCurves.joined(self._parts)
         curves = LossCurves(curves.losses.astype(np.float64), curves.counts, curves.margins)
         step = -np.log2(fit_temperature(curves).temperature) * STEPS_PER_DOUBLING
         around = curves.losses[:, UNSCALED + round(step) + NEIGHBOURS]
         losses = polynomial.polyval(step - round(step), polynomial.polyfit(NEIGHBOURS, around.T, len(NEIGHBOURS) - 1))
-        return Score(self._correct / self.rows, curves.mean_loss(), float(losses.mean())), losses
+        return ValidationScore(self._correct / self.rows, curves.mean_loss(), float(losses.mean())), losses

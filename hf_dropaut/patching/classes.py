@@ -44,12 +44,17 @@ def _subclass(mixin: type, stock: type, **members: Any) -> Any:
     return created
 
 
+def stock_class_named(name: str) -> Any:
+    """A model or config class of Transformers or of the papers. Raises AttributeError for any other."""
+    ours = {cls.__name__: cls for model in networks.MODELS for cls in (model, model.config_class)}
+    return ours.get(name) or getattr(transformers, name)
+
+
 def __getattr__(name: str) -> type:
     """Let pickle find a patched class in a process that has not made it yet."""
     if not name.startswith(PREFIX):
         raise AttributeError(name)
-    ours = {cls.__name__: cls for model in networks.MODELS for cls in (model, model.config_class)}
-    stock = ours.get(name.removeprefix(PREFIX)) or getattr(transformers, name.removeprefix(PREFIX))
+    stock = stock_class_named(name.removeprefix(PREFIX))
     return patched_config_class(stock) if issubclass(stock, PreTrainedConfig) else patched_model_class(stock)
 
 

@@ -6,6 +6,7 @@ targets) still works. In config.json the type is "hf_dropaut", so an Auto class 
 
 import dataclasses
 import os
+from collections.abc import Iterable
 from typing import Any
 
 from transformers import PreTrainedConfig
@@ -42,10 +43,8 @@ class PatchedConfig:
         forget_changes(self)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        """Note the fields that may hold a drop rate as they are set; see `given_rates`."""
-        if name != "dropaut" and not name.startswith("_") and ("drop" in name or name == "model_args"):
-            vars(self)[_CHANGED] = {*changed_rate_fields(self), name}
         super().__setattr__(name, value)
+        note_changes(self, [name])
 
     def to_dict(self) -> dict[str, Any]:
         """Where the stock class would predict differently, hide a field behind a message that it fails on."""
@@ -76,6 +75,14 @@ def with_origin(fields: dict[str, Any], path: object) -> dict[str, Any]:
 def came_with_checkpoint(config: Any) -> bool:
     """Whether the weights being loaded lie beside the file that this patched config was read from."""
     return getattr(config, _ORIGIN, None) == config.name_or_path
+
+
+def note_changes(config: Any, names: Iterable[str]) -> None:
+    """Remember those of the fields that may hold a drop rate; see `given_rates`."""
+    for name in names:
+        may_hold_rate = name == "model_args" or ("drop" in name and "dropaut" not in name)
+        if may_hold_rate and hasattr(config, name):
+            vars(config)[_CHANGED] = {*changed_rate_fields(config), name}
 
 
 def changed_rate_fields(config: Any) -> set[str]:

@@ -14,7 +14,7 @@ from ..sites.resolve import backbone_path, head_names
 from ..sites.site import SCALE_ONLY, Site, numbered, with_roles
 from .migrations import format_1
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 4
 
 
 @dataclass(frozen=True)

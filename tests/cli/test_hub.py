@@ -12,7 +12,9 @@ import threading
 import pytest
 from huggingface_hub import ModelCard
 
-from helpers import ROOT, TEXT_FLAGS, train
+import hf_dropaut as hd
+from helpers import ROOT, TEXT_FLAGS, results_of, train
+from hf_dropaut.cli.sharing.hub import check_dataset_id
 from hub_server import TOKEN, Hub
 from task_data import TASKS, write_task
 
@@ -69,6 +71,8 @@ def test_push_then_load_by_id(hub, client, text_run, repo, flags, saved_type):
     files = hub.repos[repo]
     assert (model_type(hub, repo), hub.private[repo]) == (saved_type, "--public" not in flags)
     assert client(f"result = difference({repo!r}, {str(text_run)!r})")[0] < 1e-5
+    rates = [client(f"result = hd.drop_rates(hd.load({str(name)!r}))")[0] for name in (repo, text_run)]
+    assert rates[0] == rates[1] == pytest.approx(results_of(text_run)["drop_rates"])
     expected = {
         "README.md",
         "config.json",
@@ -93,6 +97,7 @@ def test_push_then_load_by_id(hub, client, text_run, repo, flags, saved_type):
 def test_push_to_hub_on_the_model(hub, client, text_run):
     code = f"hd.patch_model(Auto.from_pretrained({str(text_run)!r})).push_to_hub('user/method')"
     assert client(f"{code}\nresult = difference('user/method', {str(text_run)!r})")[0] < 1e-5
+    assert "head" in client("result = list(hd.drop_rates(hd.load('user/method')))")[0]
     assert b"hf_dropaut" in hub.repos["user/method"]["README.md"]
 
 
@@ -172,9 +177,27 @@ def test_a_token_that_can_only_read_is_refused_before_training(hub, client, tmp_
 
 def test_a_push_removes_our_outdated_files_and_no_others(hub, client, text_run):
     assert client(command("push", text_run, "user/twice"))[0] == 0
-    hub.repos["user/twice"]["notes.txt"] = b"mine"
+    before = set(hub.repos["user/twice"])
+    earlier = ["special_tokens_map.json", "chat_template.jinja", "additional_chat_templates/tools.jinja", "vocab.txt"]
+    hub.repos["user/twice"] |= dict.fromkeys([*earlier, "notes.txt", "onnx/vocab.txt"], b"{}")
     assert client(command("push", text_run, "user/twice", "--patched"))[0] == 0
-    assert {"notes.txt", "dropaut.safetensors"} & hub.repos["user/twice"].keys() == {"notes.txt"}
+    assert hub.repos["user/twice"].keys() == before - {"dropaut.safetensors"} | {"notes.txt", "onnx/vocab.txt"}
+
+
+def test_a_token_that_may_not_create_repositories_pushes_to_one_that_exists(hub, client, text_run, monkeypatch):
+    monkeypatch.setattr(hub, "may_create", False)
+    hub.repos["user/only"], hub.private["user/only"] = {}, True
+    assert "refused the token (401)" in client(command("push", text_run, "user/only"), "hf_wrong")[1]
+    assert "refused the token (401)" in client(command("push", text_run, "user/another"))[1]
+    assert client(command("push", text_run, "user/only"))[0] == 0
+    assert "model.safetensors" in hub.repos["user/only"]
+
+
+@pytest.mark.parametrize("name", ["http://127.0.0.1/datasets/a/b", "datasets/a/b", "my reviews", "a/b\n", "café", ""])
+def test_a_dataset_id_that_the_hub_would_refuse_is_refused(name):
+    check_dataset_id("owner/reviews_v1.0")
+    with pytest.raises(hd.DropAutError, match="--hub_dataset_id"):
+        check_dataset_id(name)
 
 
 @pytest.mark.parametrize("task", TASKS)

@@ -14,9 +14,9 @@ from helpers import TEXT_FLAGS, cli, error_of, train
 from hf_dropaut.cli.comparison import runs
 from hf_dropaut.cli.storage import folders
 from hf_dropaut.cli.storage.disk import LOCK_FILE, locked
-from hf_dropaut.cli.storage.ownership import LEDGER
 from hf_dropaut.cli.training.loop import TrainingLoop
 from hf_dropaut.errors import TrainingStoppedError
+from hf_dropaut.saved.checksum import LEDGER
 
 OVERWRITE = "--overwrite_output_dir"
 

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -22,24 +23,21 @@ from helpers import (
     train,
     weights_of,
 )
-from hf_dropaut.cli.storage.learned import LEARNED_FILE, Learned, load_with_sites, save_learned
+from hf_dropaut.cli.storage.disk import is_disk_full
+from hf_dropaut.cli.storage.folders import load_with_sites, require_same_weights
+from hf_dropaut.cli.storage.ownership import staged
 from hf_dropaut.cli.training.arguments import parse_settings
 from hf_dropaut.cli.training.checkpoints import DATA_CONTENT
 from hf_dropaut.cli.training.setup import build_model, set_up
 from hf_dropaut.layers import named_layers
-from zoo import as_if_trained, assert_same_logits, auto_class_of, batch_of, build
+from hf_dropaut.saved.learned import LEARNED_FILE
+from zoo import assert_same_logits
 
 FIXTURES = ROOT / "tests/fixtures"
 
 
 def model_type(folder):
     return json.loads((folder / "config.json").read_text())["model_type"]
-
-
-def exported(model, folder):
-    plain = hd.export_plain(model)
-    plain.save_pretrained(folder)
-    save_learned(folder, model, plain, {})
 
 
 def test_train_writes_what_export_would(text_run, tmp_path):
@@ -65,29 +63,48 @@ def test_patched_saves_the_model_that_the_stock_folder_gives_back(tmp_path, revi
     assert sampled[0] == sampled[1]
 
 
-@pytest.mark.parametrize("name", ["bert", "vit", "swin"])
-def test_a_vector_with_zeros_is_unfolded_exactly(tmp_path, name):
-    model = as_if_trained(hd.patch_model(build(name), variant="bottleneck"))
-    named_layers(model)["head"].scale[:3] = 0
-    exported(model, tmp_path)
-    loaded, learned = auto_class_of(name).from_pretrained(tmp_path), Learned.beside(str(tmp_path))
-    assert learned.belongs_to(loaded)
-    learned.restore(loaded)
-    assert_same_tensors(loaded.state_dict(), model.state_dict())
-    assert_same_logits(loaded, model, batch_of(name))
-    assert hd.drop_rates(loaded) == pytest.approx(hd.drop_rates(model))
-
-
-def test_weights_that_were_saved_over_ours_are_not_unfolded(tmp_path, text_run):
+def test_scores_of_other_weights_are_neither_used_nor_passed_on(tmp_path, text_run):
     folder = shutil.copytree(text_run, tmp_path / "run")
-    model = load_with_sites(str(folder))[1]
-    named_layers(model)["head"].set_scale(torch.linspace(0, 2, 32))
-    exported(model, folder)
-    tuned = hd.export_plain(model)
-    tuned.classifier.weight.data += 1
+    require_same_weights(str(folder), results_of(folder), "--coverage")
+    tuned = AutoModelForSequenceClassification.from_pretrained(folder)
+    tuned.bert.pooler.dense.weight.data *= -1
     tuned.save_pretrained(folder)
-    with pytest.warns(UserWarning, match="written for other weights"):
-        assert_same_tensors(patched_weights_of(folder), tuned.state_dict())
+    with pytest.raises(hd.DropAutError, match="--coverage needs were made with other weights"):
+        require_same_weights(str(folder), results_of(folder), "--coverage")
+    assert cli("export", folder, tmp_path / "plain") == 0
+    assert not {"results.json", LEARNED_FILE, "plots"} & {path.name for path in (tmp_path / "plain").iterdir()}
+    assert "No evaluation was saved" in (tmp_path / "plain/README.md").read_text()
+
+
+def test_scores_without_a_checksum_are_checked_by_the_ledger_or_else_trusted(tmp_path):
+    folder = shutil.copytree(FIXTURES / "format_3/run", tmp_path / "run")
+    require_same_weights(str(folder), results_of(folder), "--coverage")
+    shutil.copy(FIXTURES / "format_2/run/model.safetensors", folder)
+    with pytest.raises(hd.DropAutError, match="other weights"):
+        require_same_weights(str(folder), results_of(folder), "--coverage")
+    (folder / ".hf_dropaut.json").unlink()
+    with pytest.warns(UserWarning, match="does not record which weights"):
+        require_same_weights(str(folder), results_of(folder), "--coverage")
+
+
+def test_another_models_chat_template_is_not_mixed_into_an_export(tmp_path, text_run, capsys):
+    (tmp_path / "chat_template.jinja").write_text("{{ messages }}")
+    assert "chat_template.jinja is another model's" in error_of(capsys, "export", text_run, tmp_path)
+
+
+def test_a_mount_that_refuses_permissions_takes_the_files(tmp_path, monkeypatch):
+    def refuse(*args, **kwargs):
+        raise PermissionError(1, "Operation not permitted")
+
+    monkeypatch.setattr(Path, "chmod", refuse)
+    with staged(tmp_path) as stage:
+        (stage / "config.json").write_text("{}")
+    assert (tmp_path / "config.json").read_text() == "{}"
+
+
+def test_a_full_disk_is_known_in_the_words_of_windows():
+    assert is_disk_full(RuntimeError("I/O error: There is not enough space on the disk. (os error 112)"))
+    assert not is_disk_full(RuntimeError("I/O error: Host is down (os error 112)"))
 
 
 def test_going_on_from_a_folder_keeps_its_networks_and_its_predictions(tmp_path, reviews):

@@ -23,7 +23,7 @@ from helpers import (
 )
 from hf_dropaut.cli.data.settings import DataSettings
 from hf_dropaut.cli.data.splits import load_splits
-from hf_dropaut.cli.storage.learned import load_with_sites
+from hf_dropaut.cli.storage.folders import load_with_sites
 from hf_dropaut.cli.tasks.classification import ClassificationMetrics
 from hf_dropaut.cli.training import fit, loop
 from hf_dropaut.cli.training.arguments import parse_settings, recipe_names

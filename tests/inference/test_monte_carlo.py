@@ -33,7 +33,7 @@ def test_only_the_sites_are_switched_on():
 
 
 def test_batch_norm_and_modes_are_left_alone():
-    model = hd.patch_model(build("timm-resnet")).train()
+    model = hd.patch_model(build("timm-resnet"), rate=0.1).train()
     model.layer1.eval()
     state, modes = copy.deepcopy(model.state_dict()), [module.training for module in model.modules()]
     assert hd.mc_predict(model, batch_of("timm-resnet"), samples=4).mutual_information.min() > 0

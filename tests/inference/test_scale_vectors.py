@@ -64,6 +64,13 @@ def test_uniform_is_kept_when_fitting_would_harm_validation():
     report = hd.fit_scale_vectors(model, task(512, 0), swapped)
     assert (report.epoch, report.after) == (0, report.before)
     assert torch.equal(report.vectors["0"], torch.ones(8))
+    assert report.fitted.loss > report.before.loss
+    assert f"not kept. On validation they took accuracy from {report.before.accuracy:.2%} to " in str(report)
+    assert f"log-loss from {report.before.loss:.4f} to {report.fitted.loss:.4f}" in str(report)
+
+    kept = hd.fit_scale_vectors(model, task(512, 0), swapped, keep_scale_vectors=True)
+    assert (kept.after, kept.is_clear_gain, "kept on request" in str(kept)) == (report.fitted, False, True)
+    assert sum(loss_of(model.eval(), batch) for batch in swapped).item() / 16 == pytest.approx(kept.after.loss)
 
 
 @pytest.mark.parametrize("method", ["projected", "paper"])

@@ -9,7 +9,7 @@ from transformers import AutoConfig, AutoModelForImageClassification, AutoModelF
 
 import hf_dropaut as hd
 from helpers import assert_same_tensors, train
-from hf_dropaut.cli.storage.learned import load_with_sites
+from hf_dropaut.cli.storage.folders import load_with_sites
 from hf_dropaut.layers import named_layers
 from zoo import logits
 

@@ -37,8 +37,8 @@ def edit_config(folder, change):
 
 def test_a_newer_format_is_refused(tmp_path):
     saved(tmp_path)
-    edit_config(tmp_path, lambda config: config["dropaut"].update(format_version=3))
-    with pytest.raises(hd.DropAutError, match="format version 3.*Upgrade"):
+    edit_config(tmp_path, lambda config: config["dropaut"].update(format_version=5))
+    with pytest.raises(hd.DropAutError, match="format version 5.*Upgrade"):
         load(tmp_path)
 
 

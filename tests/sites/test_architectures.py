@@ -44,7 +44,7 @@ def test_patching_leaves_outputs_unchanged(name, scaling):
 
 @every_architecture
 def test_every_site_runs_once_and_learns(name):
-    model, calls = patched(name).train(), []
+    model, calls = patched(name, rate=0.1).train(), []
     layers = named_layers(model)
     for site, layer in layers.items():
         layer.register_forward_hook(lambda *_, site=site: calls.append(site))

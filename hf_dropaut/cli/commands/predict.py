@@ -26,8 +26,7 @@ from ..data.progress import with_progress
 from ..data.records import ROW, format_of
 from ..data.settings import DataSettings
 from ..ignored_flags import Job, refuse_ignored
-from ..storage.folders import read_results
-from ..storage.learned import load_with_sites
+from ..storage.folders import load_with_sites, read_results
 from ..storage.ownership import RESULTS_FILE
 from ..tasks import regression
 from .common import model_parser

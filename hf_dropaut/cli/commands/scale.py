@@ -21,8 +21,14 @@ from ..data.splits import Splits
 from ..reporting.card import check_licence
 from ..reporting.summary import summary
 from ..storage.disk import locked, needing_room
-from ..storage.folders import HISTORY_FILE, check_replaceable, check_run_folder, read_results
-from ..storage.learned import load_with_sites
+from ..storage.folders import (
+    HISTORY_FILE,
+    check_replaceable,
+    check_run_folder,
+    describes_other_weights,
+    load_with_sites,
+    read_results,
+)
 from ..tasks import classification
 from ..training.arguments import RECIPE_FILE, Parser, overridden, read_recipe
 from ..training.facts import describe_data
@@ -100,7 +106,8 @@ def _rescale_into(
     how = {"sites": split_commas(options.sites), "max_scale": options.max_scale, "method": options.method}
     fitted = fit_once(model, data, size, run.seed, epochs=options.epochs, before_calibration=run.calibrates, **how)
     calibration = calibrate_on_validation(model, data, size, run.seed) if run.calibrates else None
-    earlier = read_results(source)
+    is_current = not describes_other_weights(source)
+    earlier = read_results(source) if is_current else {}
     described = describe_data(run, splits)
     results = final_scores(
         model, data, splits.test_in_train(), size, run.mc_samples, run.seed, is_calibrated=run.calibrates
@@ -115,11 +122,8 @@ def _rescale_into(
         )
     if licence := options.license or earlier.get("license"):
         results["license"] = licence
-    texts = {
-        file: (source / file).read_text(encoding="utf-8")
-        for file in (RECIPE_FILE, HISTORY_FILE)
-        if (source / file).is_file()
-    }
+    copied = (RECIPE_FILE, HISTORY_FILE) if is_current else (RECIPE_FILE,)
+    texts = {file: (source / file).read_text(encoding="utf-8") for file in copied if (source / file).is_file()}
     history = json.loads(texts.get(HISTORY_FILE, "{}"))
     with needing_room(target):
         write_run(target, model, data, results, texts, history, size, patched=patched)

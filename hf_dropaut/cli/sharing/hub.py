@@ -7,10 +7,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, ModelCard, ModelCardData, get_token
-from huggingface_hub.errors import HfHubHTTPError
+from huggingface_hub.errors import HfHubHTTPError, HFValidationError
+from huggingface_hub.utils import validate_repo_id
 from transformers.utils import ADAPTER_CONFIG_NAME
 
-from hf_dropaut.errors import DropAutError
+from hf_dropaut.errors import DropAutError, brief
 
 _LOG_IN = "Log in with `hf auth login`, using a token that may write to the repository."
 
@@ -38,9 +39,9 @@ def _explained(repo: str, advice: str) -> Iterator[None]:
         yield
     except Exception as error:  # the client raises those of its HTTP library, and wraps some in RuntimeError
         status = error.response.status_code if isinstance(error, HfHubHTTPError) else None
-        cause = (
-            f"the Hub refused the token ({status}). {_LOG_IN}" if status in (401, 403) else str(error).rstrip(".") + "."
-        )
+        cause = str(error).rstrip(".") + "."
+        if status in (401, 403):
+            cause = f"the Hub refused the token ({status}). {_LOG_IN}"
         raise DropAutError(f"Cannot push to {repo}: {cause} {advice}".strip()) from error
 
 
@@ -60,7 +61,8 @@ def ensure_repo(repo: str, *, private: bool | None, licence: str | None = None, 
         try:
             return Repository(api.create_repo(repo, private=is_private).repo_id, is_private)
         except HfHubHTTPError as error:
-            if error.response.status_code not in (403, 409):  # a member may write to a repository but not create one
+            # A member, or a token for one repository, may write to it and yet not be allowed to create one.
+            if error.response.status_code not in (401, 403, 409):
                 raise
         repo = api.create_repo(repo, private=is_private, exist_ok=True).repo_id
         try:
@@ -77,6 +79,23 @@ def ensure_repo(repo: str, *, private: bool | None, licence: str | None = None, 
                 f"Delete its {ADAPTER_CONFIG_NAME}, or choose another name."
             )
         return existing
+
+
+def check_dataset_id(dataset_id: str | None) -> None:
+    """The Hub refuses a card that names a data set by anything but its id, and with it the whole upload."""
+    if dataset_id is None:
+        return
+    try:
+        validate_repo_id(dataset_id)
+    except HFValidationError:
+        is_valid = False
+    else:
+        is_valid = dataset_id.isascii() and dataset_id == dataset_id.strip()
+    if not is_valid:
+        raise DropAutError(
+            f"--hub_dataset_id {brief(dataset_id, 80)!r} is not an id that the Hub takes. "
+            "Give the data set's owner and name alone, such as stanfordnlp/imdb."
+        )
 
 
 def _check_licence_is_known(licence: str) -> None:

@@ -9,24 +9,33 @@ from typing import Any
 from hf_dropaut.errors import DropAutError
 from hf_dropaut.inference.export import export_plain
 from hf_dropaut.patching.configs import PatchedConfig
+from hf_dropaut.saved.learned import LEARNED_FILE, read_metadata
 
 from ..reporting.card import check_licence
 from ..reporting.plots import PLOTS
 from ..storage.disk import locked, needing_room
 from ..storage.folders import (
     CARD_FILE,
+    INPUT_FILES,
     RESULTS_FILE,
     check_replaceable,
+    describes_other_weights,
+    load_with_sites,
     plain_if_foldable,
     read_results,
     write_model_folder,
 )
-from ..storage.learned import LEARNED_FILE, Learned, load_with_sites
 from ..storage.ownership import staged, written_by_us
 from ..tasks import Task
 from .hub import Repository, ensure_repo, upload
 
-_OUTDATED = (LEARNED_FILE, RESULTS_FILE, *PLOTS, "model.safetensors*", "model-*-of-*.safetensors")
+# What an earlier model may have left in the repository. Whatever this one does not replace is deleted.
+_OUTDATED = (
+    *(LEARNED_FILE, RESULTS_FILE, *PLOTS, "model.safetensors*", "model-*-of-*.safetensors"),
+    *(*INPUT_FILES, "tokenizer.json", "tokenizer_config.json", "preprocessor_config.json"),
+    *("vocab.txt", "vocab.json", "merges.txt", "tekken.json"),
+    *("tokenizer.model", "tiktoken.model", "spiece.model", "sentencepiece.bpe.model", "spm.model"),
+)
 
 
 def export(source: Path, target: Path, *, overwrite: bool = False, licence: str | None = None) -> None:
@@ -74,13 +83,14 @@ def _write(
     stage: Path, source: Path, task: Task, model: Any, processor: Any, plain: Any, repo: str | None, licence: str | None
 ) -> None:
     """Files are written afresh or copied by name, so checkpoints, logs and the recipe's paths stay behind."""
-    copied = [name for name in PLOTS if (source / name).is_file()]
-    if (source / LEARNED_FILE).is_file() and Learned.beside(str(source)) is None:  # an earlier release's export
+    is_current = not describes_other_weights(source)
+    copied = [name for name in PLOTS if is_current and (source / name).is_file()]
+    if (source / LEARNED_FILE).is_file() and read_metadata(source / LEARNED_FILE) is None:  # it only lists the rates
         copied.append(LEARNED_FILE)
     for name in copied:
         (stage / name).parent.mkdir(exist_ok=True)
         shutil.copyfile(source / name, stage / name)
-    has_card = CARD_FILE in written_by_us(source) and (source / CARD_FILE).is_file()
+    has_card = is_current and CARD_FILE in written_by_us(source) and (source / CARD_FILE).is_file()
     card = source / CARD_FILE if has_card else None
-    results = read_results(source)
+    results = read_results(source) if is_current else {}
     write_model_folder(stage, task, model, processor, results, plain=plain, card=card, repo=repo, licence=licence)

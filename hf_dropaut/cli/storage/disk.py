@@ -2,6 +2,7 @@
 
 import errno
 import re
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -12,15 +13,16 @@ from hf_dropaut.errors import DropAutError
 
 LOCK_FILE = ".hf_dropaut.lock"
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-# Safetensors and Tokenizers give the error's number in their message. PyTorch's writer gives no cause at all.
+_NO_ROOM_CODES = (39, 112) if sys.platform == "win32" else _NO_ROOM  # as the system itself numbers them
+# Safetensors and Tokenizers give the system's words and number in their message. PyTorch's writer gives no cause.
 _NO_ROOM_MESSAGE = re.compile(
-    rf"\(os error ({'|'.join(map(str, _NO_ROOM))})\)"
+    rf"\(os error ({'|'.join(map(str, _NO_ROOM_CODES))})\)|not enough space on the disk"
     r"|PytorchStreamWriter failed writing|unexpected pos \d+|iostream error"
 )
 
 
 def check_is_folder(folder: Path) -> None:
-    """Or that it can become one."""
+    """Refuse a path that is not a folder and cannot become one."""
     nearest = next((path for path in (folder, *folder.parents) if path.exists()), folder)
     if not nearest.is_dir():
         raise DropAutError(f"{nearest} is a file. Choose a folder for the output.")

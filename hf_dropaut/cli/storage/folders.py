@@ -12,18 +12,31 @@ from transformers.utils import ADAPTER_CONFIG_NAME
 
 from hf_dropaut.errors import DropAutError
 from hf_dropaut.inference.export import CannotFoldError, export_plain
-from hf_dropaut.layers import all_layers
+from hf_dropaut.patching.configs import PatchedConfig
+from hf_dropaut.saved.checksum import has_same_weights, weights_checksum
+from hf_dropaut.saved.files import fetch
+from hf_dropaut.saved.learned import LEARNED_FILE, restore_learned, save_learned
 
 from ..reporting.card import build_card, default_name, loading_note, needs_package
 from ..reporting.card_updates import copy_card
 from ..reporting.plots import PLOTS
-from ..tasks import Task
-from .learned import LEARNED_FILE, save_learned
-from .ownership import RESULTS_FILE, check_ours
+from ..tasks import Task, load_trained
+from .ownership import RESULTS_FILE, check_ours, written_by_us
 
 CARD_FILE = "README.md"
 HISTORY_FILE = "history.json"
 _MODEL_FILES = (RESULTS_FILE, "config.json", "model.safetensors", CARD_FILE, LEARNED_FILE)
+# Transformers reads these wherever it finds them, so another model's would change how ours takes its inputs.
+INPUT_FILES = (
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    "additional_chat_templates/*",
+    "processor_config.json",
+    "generation_config.json",
+)
+_CHECKSUM = "weights_checksum"
 
 
 def check_replaceable(folder: Path, *, overwrite: bool) -> None:
@@ -32,12 +45,16 @@ def check_replaceable(folder: Path, *, overwrite: bool) -> None:
         raise DropAutError(
             f"{folder} holds a PEFT adapter, which Transformers would load on top of this model. Choose another folder."
         )
+    ours = written_by_us(folder)
+    for path in (path for pattern in INPUT_FILES for path in folder.glob(pattern)):
+        if path.relative_to(folder).as_posix() not in ours:
+            raise DropAutError(f"{path} is another model's, and would be loaded with this one. Move it elsewhere.")
     if not overwrite and (found := next((name for name in _MODEL_FILES if (folder / name).exists()), None)):
         raise DropAutError(f"{folder} already holds a {found}. Choose another folder, or pass --overwrite_output_dir.")
 
 
 def check_run_folder(folder: Path, processor: Any, *others: str) -> None:
-    """With every file that a run writes."""
+    """Refuse a folder in which any file that a run writes is not ours."""
     with tempfile.TemporaryDirectory() as scratch:
         processor.save_pretrained(scratch)
         check_ours(folder, [*(path.name for path in Path(scratch).iterdir()), *PLOTS, HISTORY_FILE, *others])
@@ -71,7 +88,7 @@ def write_model_folder(
     saved = model if plain is None else plain
     saved.save_pretrained(folder)
     processor.save_pretrained(folder)
-    if plain is not None and all_layers(model):
+    if plain is not None and isinstance(model.config, PatchedConfig):
         save_learned(folder, model, plain, results.get("drop_rates", {}))
     note = loading_note(saved, has_learned_file=(folder / LEARNED_FILE).is_file())
     options: dict[str, Any] = {"note": note, "needs_package": needs_package(saved), "repo": repo}
@@ -81,7 +98,37 @@ def write_model_folder(
         plots = {name: caption for name, caption in PLOTS.items() if (folder / name).is_file()}
         build_card(task, model, processor, results, plots, **options).save(folder / CARD_FILE)
     if "run" in results:
+        results = {**results, _CHECKSUM: weights_checksum(folder)}
         (folder / RESULTS_FILE).write_text(json.dumps(results, indent=2) + "\n", encoding="utf-8")
+
+
+def load_with_sites(name: str) -> tuple[Task, Any, Any]:
+    """As `load_trained`. A stock model of ours gets back its AD networks, rates and scale vectors."""
+    task, model, processor = load_trained(name)
+    restore_learned(model, name, {})
+    return task, model, processor
+
+
+def require_same_weights(name: str, results: Mapping[str, Any], flag: str) -> None:
+    """Refuse `flag`, which relies on the run's scores, unless they are of the weights that were loaded."""
+    path = fetch(name, RESULTS_FILE)
+    is_same = path and has_same_weights(path.parent, results.get(_CHECKSUM))
+    if is_same is None:
+        warnings.warn(f"{name} does not record which weights were scored. {flag} assumes these.", stacklevel=2)
+    elif not is_same:
+        raise DropAutError(
+            f"{name}: the scores that {flag} needs were made with other weights. "
+            "Score these with hf-dropaut train, or a classifier with hf-dropaut scale."
+        )
+
+
+def describes_other_weights(folder: Path) -> bool:
+    """Whether the weights were replaced after the run's results, card and plots were written. If so, warn."""
+    results = read_results(folder)
+    is_stale = bool(results) and has_same_weights(folder, results.get(_CHECKSUM)) is False
+    if is_stale:
+        warnings.warn(f"{folder}: its scores, card and plots are of other weights, and are left out.", stacklevel=2)
+    return is_stale
 
 
 def read_results(folder: Path) -> dict[str, Any]:

@@ -6,17 +6,16 @@ import shutil
 import warnings
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
-from fnmatch import fnmatchcase
 from pathlib import Path
 
 from hf_dropaut.errors import DropAutError
+from hf_dropaut.files import atomic_write
+from hf_dropaut.saved.checksum import LEDGER, file_hash, read_ledger
 
-from ..data.files import file_hash
 from .disk import check_is_folder
 
-LEDGER = ".hf_dropaut.json"  # each file that we wrote, with the hashes that it may have
 RESULTS_FILE = "results.json"
-# Version 0.1 kept no ledger, so its folders are known by a file, and their other files by name.
+# A folder without a ledger is known by a mark in one file, and its other files by their names.
 _MODEL = "README.md config.json model*.safetensors* dropaut.safetensors tokenizer*.json preprocessor_config.json"
 _MODEL += " plots/loss.png plots/rates.png plots/unit_rates.png plots/activations.png plots/scale_vectors.png"
 _WITHOUT_LEDGER = (
@@ -28,15 +27,11 @@ _WITHOUT_LEDGER = (
 
 
 def written_by_us(folder: Path) -> dict[str, list[str]]:
-    if (folder / LEDGER).is_file():
-        with suppress(ValueError, AttributeError):
-            listed = json.loads((folder / LEDGER).read_bytes()).items()
-            return {
-                name: hashes for name, hashes in listed if not Path(name).is_absolute() and ".." not in Path(name).parts
-            }
+    """Return the files that we wrote there, each with the hashes that it may have, if those are known."""
+    if (ledger := read_ledger(folder)) is not None:
+        return ledger
     globs = [glob for name, mark, globs in _WITHOUT_LEDGER if _holds(folder / name, mark) for glob in globs.split()]
-    names = (path.relative_to(folder).as_posix() for glob in ("*", "plots/*") for path in folder.glob(glob) if globs)
-    return {name: [] for name in names if any(fnmatchcase(name, glob) for glob in globs)}
+    return {path.relative_to(folder).as_posix(): [] for glob in globs for path in folder.glob(glob)}
 
 
 def check_ours(folder: Path, names: Collection[str]) -> None:
@@ -82,9 +77,9 @@ def staged(folder: Path, *, replaces_all: bool = True) -> Iterator[Path]:
         outdated = [name for name in old if name in new or replaces_all]
         for name in outdated:
             _keep_if_edited(folder / name, old[name])
-        _write_ledger(
-            folder, old | {name: old[name] and old[name] + new[name] if name in old else new[name] for name in new}
-        )
+        # A crash while the files move leaves each in its old or its new version, and the ledger must know both.
+        either = {name: hashes + new.get(name, []) if hashes else [] for name, hashes in old.items()}
+        _write_ledger(folder, new | either)
         for name in new:
             (folder / name).parent.mkdir(exist_ok=True)
             (stage / name).replace(folder / name)
@@ -96,11 +91,12 @@ def staged(folder: Path, *, replaces_all: bool = True) -> Iterator[Path]:
 
 
 def follow_umask(folder: Path) -> None:
-    """safetensors writes files that only their owner can read."""
+    """Give files the usual permissions: safetensors writes them for their owner alone."""
     umask = os.umask(0o077)
     os.umask(umask)
     for path in filter(Path.is_file, folder.rglob("*")):
-        path.chmod(0o666 & ~umask)
+        with suppress(OSError):  # some network and FUSE mounts keep no permissions
+            path.chmod(0o666 & ~umask)
 
 
 def _holds(path: Path, mark: bytes) -> bool:
@@ -110,10 +106,11 @@ def _holds(path: Path, mark: bytes) -> bool:
 def _keep_if_edited(path: Path, hashes: list[str]) -> None:
     if hashes and path.is_file() and file_hash(path) not in hashes:
         names = (path.with_name(f"{path.name}.edited{number or ''}") for number in range(10**6))
-        shutil.copy2(path, copy := next(name for name in names if not name.exists()))
+        copy = next(name for name in names if not name.exists())
+        shutil.copyfile(path, copy)
         warnings.warn(f"{path} had been edited. That version is kept as {copy.name}.", stacklevel=2)
 
 
 def _write_ledger(folder: Path, ledger: dict[str, list[str]]) -> None:
-    (draft := folder / ".staged" / LEDGER).write_text(json.dumps(ledger, indent=1), encoding="utf-8")
-    draft.replace(folder / LEDGER)
+    with atomic_write(folder / LEDGER) as draft:
+        draft.write_text(json.dumps(ledger, indent=1), encoding="utf-8")

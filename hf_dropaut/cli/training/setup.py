@@ -13,13 +13,13 @@ from hf_dropaut.inference import export_plain
 from hf_dropaut.layers.config import DropAutConfig
 from hf_dropaut.patching.configs import PatchedConfig, read_record
 from hf_dropaut.patching.patch import patch_model
+from hf_dropaut.saved.learned import Learned
 
 from ..data.batching import Examples
 from ..data.processors import image_processor, loading, text_processor
 from ..data.settings import DataSettings
 from ..data.splits import Splits, with_validation_in_train
 from ..ignored_flags import Job, changed_flags, refuse_ignored
-from ..storage.learned import Learned
 from ..tasks import Task, classification, infer_task, task_named
 from .checkpoints import find_checkpoint
 from .lora import with_adapters

@@ -1,0 +1,39 @@
+"""Reading the files of a model that is named by its folder or by its Hub id."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import hf_hub_download
+from huggingface_hub.errors import EntryNotFoundError
+
+from ..errors import DropAutError, brief
+
+# The options of `from_pretrained` that say where the files are.
+LOCATION_OPTIONS = ("revision", "subfolder", "token", "cache_dir", "local_files_only", "force_download")
+
+
+@contextmanager
+def loading(name: str) -> Iterator[None]:
+    """Turn Transformers' many loading errors into one line."""
+    if not Path(name).exists() and (Path(name).is_absolute() or name.startswith(".") or name.count("/") > 1):
+        raise DropAutError(f"{name}: no such folder. Give a model's folder or its Hub id.")
+    try:
+        yield
+    except DropAutError:
+        raise
+    except Exception as error:
+        raise DropAutError(f"{name} cannot be loaded: {brief(error, 400)}") from error
+
+
+def fetch(name: str, filename: str, **location: Any) -> Path | None:
+    """Return the local path of one of the model's files, or None if it has no such file."""
+    if Path(name).is_dir():
+        path = Path(name, location.get("subfolder") or "", filename)
+        return path if path.is_file() else None
+    with loading(name):
+        try:
+            return Path(hf_hub_download(name, filename, **location))
+        except EntryNotFoundError:
+            return None
