@@ -35,7 +35,8 @@ _STYLE: Any = {
 }
 RELIABILITY_BINS = 10
 _LOSS_POINTS = 100
-_VISIBLE = 0.005  # rates that differ by less make a flat plot
+_VISIBLE = 0.01  # rates that differ by less make a flat plot
+_LEAST_TOP_RATE = 0.2  # of the colour scale, which starts at 0, so that a small difference looks small
 
 
 def draw_plots(
@@ -49,12 +50,13 @@ def draw_plots(
     """Draw each plot that has something to show. The three mappings hold one value per unit, by site."""
     rates_move = any(np.ptp(curve) > _VISIBLE for curve in _rate_curves(history).values())
     units_differ = any(np.ptp(rates.numpy()) > _VISIBLE for rates in unit_rates.values())
+    drops = any(rates.any() for rates in unit_rates.values())
     plots: tuple[tuple[str, Callable[[Any, Any], None], object], ...] = (
         (LOSS, _draw_loss, history if history.get("losses") else None),
         (RELIABILITY, _draw_reliability, reliability),
         (RATES, _draw_rates, history if rates_move else None),
         (UNIT_RATES, _draw_unit_rates, unit_rates if units_differ else None),
-        (ACTIVATIONS, _draw_activations, activations),
+        (ACTIVATIONS, _draw_activations, activations if drops else None),
         (SCALES, _draw_scales, vectors),
     )
     for name, draw, values in plots:
@@ -75,17 +77,24 @@ def figure_axes(path: Path, title: str) -> Iterator[Any]:
 def _draw_loss(axes: Any, history: Mapping[str, Any]) -> None:
     points = np.array([(entry["step"], entry["loss"]) for entry in history["losses"]])
     smoothed = np.array([part.mean(0) for part in np.array_split(points, min(len(points), _LOSS_POINTS))])
-    axes.plot(*smoothed.T, label="training (dropout on, with any label smoothing)")
+    _plot_finite(axes, smoothed, "-" if len(smoothed) > 1 else ".", "training (with any dropout and label smoothing)")
     if "log_loss" in history["best"]:
         validation = [(entry["step"], entry["log_loss"]) for entry in history["validation"]]
-        axes.plot(*zip(*validation, strict=True), "o-", markersize=4, label="validation (log-loss)")
-    elif batches := [
-        (entry["step"], entry["held_out_loss"]) for entry in history["losses"] if "held_out_loss" in entry
-    ]:
-        axes.plot(*zip(*batches, strict=True), ".", label="validation batches")
+        _plot_finite(axes, validation, "o-", "validation (log-loss)")
+    else:
+        batches = [(entry["step"], entry.get("held_out_loss")) for entry in history["losses"]]
+        _plot_finite(axes, batches, ".", "validation batches")
     axes.axvline(history["best"]["step"], color="grey", linestyle=":", label="chosen epoch")
     axes.set(xlabel="step", ylabel="loss", ylim=(0, None))
     axes.figure.legend(loc="outside lower center", ncols=3, fontsize="small")
+
+
+def _plot_finite(axes: Any, points: Any, style: str, label: str) -> None:
+    """Plot (step, value) pairs. A series with no finite value gets no entry in the legend."""
+    points = np.array(points, dtype=float).reshape(-1, 2)
+    points = points[np.isfinite(points[:, 1])]
+    if len(points):
+        axes.plot(*points.T, style, markersize=4, label=label)
 
 
 def _draw_reliability(axes: Any, bins: Sequence[Mapping[str, float]]) -> None:
@@ -103,12 +112,12 @@ def _draw_reliability(axes: Any, bins: Sequence[Mapping[str, float]]) -> None:
 
 
 def _rate_curves(history: Mapping[str, Any]) -> dict[str, tuple[float, ...]]:
+    """One curve for sites whose lines would cover each other, and none for a site that never dropped."""
     records = history.get("rates")
     if not records:
         return {}
-    return without_repeats(
-        {site: tuple(round(row["sites"][site], 4) for row in records) for site in records[0]["sites"]}
-    )
+    curves = {site: tuple(round(row["sites"][site], 3) for row in records) for site in records[0]["sites"]}
+    return without_repeats({site: curve for site, curve in curves.items() if any(curve)})
 
 
 def _draw_rates(axes: Any, history: Mapping[str, Any]) -> None:
@@ -127,7 +136,9 @@ def _draw_unit_rates(axes: Any, rates: Mapping[str, Tensor]) -> None:
     table = np.full((len(rates), max(map(len, rates.values()))), np.nan)
     for row, values in zip(table, rates.values(), strict=True):
         row[: len(values)] = values.numpy()
-    image = axes.imshow(table, aspect="auto", interpolation="nearest")
+    image = axes.imshow(
+        table, aspect="auto", interpolation="nearest", vmin=0, vmax=max(np.nanmax(table), _LEAST_TOP_RATE)
+    )
     axes.set_yticks(range(len(rates)), list(rates), fontsize=min(9, 200 / len(rates)))
     axes.set(xlabel="unit")
     axes.figure.colorbar(image, label="drop rate")
