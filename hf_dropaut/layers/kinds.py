@@ -68,18 +68,3 @@ def drop(x: Tensor, rate: Tensor, kind: Kind, prefix_tokens: int = 0, *, fills: 
         size = x.detach().float().square().mean(-1, keepdim=True).sqrt()
         return torch.where(kept, x, (signs * size).to(x.dtype))
     return (x * (kept / (1 - rate) if kind.rescaled else kept)).to(x.dtype)
-
-
-def remove_tokens(x: Tensor, rate: float, prefix_tokens: int) -> Tensor:
-    """Token dropout that shortens the sequence (PatchDropout, Liu et al. 2022), for tokens that carry their position.
-
-    Every example keeps its first `prefix_tokens` tokens and equally many of the others, in their order.
-    """
-    batch, tokens, width = x.shape
-    kept = prefix_tokens + max(1, round((1 - rate) * (tokens - prefix_tokens)))
-    if kept >= tokens:
-        return x
-    keys = torch.rand(batch, tokens, device=x.device)
-    keys[:, :prefix_tokens] = 2
-    positions = keys.topk(kept, sorted=False).indices.sort().values  # (batch, kept)
-    return x.gather(1, positions[..., None].expand(-1, -1, width))

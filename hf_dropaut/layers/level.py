@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from .fast import drop_elements
-from .kinds import DENSE, KINDS, UNLISTED_MAX_RATE, drop, remove_tokens
+from .kinds import DENSE, KINDS, UNLISTED_MAX_RATE, drop
 from .noise import MAX_RATE
 from .reference import rate_of
 
@@ -31,6 +31,7 @@ class LevelDropout(nn.Module):
         prefix_tokens: How many tokens at the start are never dropped.
         fills: Whether a dropped token becomes a fixed vector, and not zeros.
         shortens: Whether dropped tokens leave the sequence. Compiled code needs fixed shapes, and zeroes them.
+        is_removal_due: Whether it has left the tokens of this pass for the first block's hook to remove.
     """
 
     level: Tensor
@@ -40,6 +41,7 @@ class LevelDropout(nn.Module):
     prefix_tokens = 0
     fills = False
     shortens = False
+    is_removal_due = False
 
     def __init__(self, kind: str, rate: float, bounds: tuple[float, float] = (0.0, 1.0), *, steered: bool) -> None:
         super().__init__()
@@ -87,7 +89,8 @@ class LevelDropout(nn.Module):
             if not (rate := self.rate):
                 return x
             if self.shortens:
-                return remove_tokens(x, rate, self.prefix_tokens)
+                self.is_removal_due = True
+                return x
             if KINDS[self.kind].mask_shape is tuple:
                 return drop_elements(x, rate)
         features = x.movedim(self.dim, -1)

@@ -19,9 +19,10 @@ from ..layers import AutoDropout, LevelDropout, build_layer
 from ..layers.config import DropAutConfig, checked_kinds
 from ..layers.kinds import ELEMENT, KINDS
 from ..sites.families import family_of
-from ..sites.hooks import classifier_path, on_input, on_output, shorten_within
+from ..sites.hooks import on_input, on_output
 from ..sites.layers import SILENCED_RATES, plain_layer, stock_rate
 from ..sites.modules import lookup, nearest_parameter, unadapted
+from ..sites.patch_removal import classifier_path, shorten_within
 from ..sites.site import SCALE_ONLY, STOCK, Site, join, max_rates_of
 from .migrations.format_1 import add_stored_network
 
@@ -183,8 +184,8 @@ def _place(model: nn.Module, site: Site, layer: nn.Module) -> None:
         if site.shortens:
             path = classifier_path(model, site.path)
             find_layer = partial(lookup, path=layer_path(site).removeprefix(path).lstrip("."))
-            for handle in shorten_within(lookup(model, path), find_layer):
-                _keep_handle(lookup(model, path), handle)
+            for module, handle in shorten_within(lookup(model, path), find_layer):
+                _keep_handle(module, handle)
         return
     if not hasattr(host, SLOT):
         attach(host, site.side, CallOrder(site.calls, stock_rate(model, site)))

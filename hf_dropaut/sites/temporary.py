@@ -12,9 +12,10 @@ from torch.utils.hooks import RemovableHandle
 from ..layers import LevelDropout
 from ..layers.kinds import PATH
 from .families import entry_modules
-from .hooks import classifier_path, on_input, on_output, shorten_within
+from .hooks import on_input, on_output
 from .layers import plain_layer
 from .modules import lookup, nearest_parameter
+from .patch_removal import classifier_path, shorten_within
 from .site import Site
 from .transient_hooks import left_out_of_copies
 
@@ -43,7 +44,7 @@ class SiteHook:
         return on_output(partial(self.drop, host), output)
 
 
-class SkippingHook(SiteHook):
+class BranchHook(SiteHook):
     """Path dropout that does not compute a branch for the examples that drop it.
 
     The rows are drawn on the CPU, so nothing waits for a device. A call with any other tensor is only masked.
@@ -62,7 +63,8 @@ class SkippingHook(SiteHook):
         rows = (torch.rand(size, device="cpu") < keep).nonzero()[:, 0]
         gain = 1 / keep if len(rows) else 0.0  # one row always runs, or DDP would miss the branch's gradients
         rows = (rows if len(rows) else rows.new_zeros(1)).to(others[0].device, non_blocking=True)
-        vars(host)[_ROWS], self.ran[True] = (rows, size, gain), True
+        vars(host)[_ROWS] = (rows, size, gain)
+        self.ran[True] = True
         return on_input(lambda x: x if len(rows) == size else x.index_select(0, rows), args, kwargs)
 
     def after(self, host: nn.Module, args: tuple[Any, ...], output: Any) -> Any:
@@ -112,15 +114,15 @@ class TemporarySites:
         if neighbour is not None and not neighbour.is_meta:
             layer.to(neighbour.device)
         skips = site.kind == PATH and _is_row_wise(host)
-        hook = self.hooks[site] = (SkippingHook if skips else SiteHook)(layer, self._is_on)
+        hook = self.hooks[site] = (BranchHook if skips else SiteHook)(layer, self._is_on)
         if skips or site.side == "input":
             self._keep(host, host.register_forward_pre_hook(hook.before, with_kwargs=True))
         if site.side == "output":
             self._keep(host, host.register_forward_hook(hook.after))
         if site.shortens:
             classifier = lookup(model, classifier_path(model, site.path))
-            for handle in shorten_within(classifier, lambda _: layer):
-                self._keep(classifier, handle)
+            for module, handle in shorten_within(classifier, lambda _: layer):
+                self._keep(module, handle)
 
     def _note_gradients(self, entry: nn.Module, args: object) -> None:
         """Note the mode before any block, since reentrant checkpointing runs a block without gradients first."""

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import hf_dropaut as hd
 from hf_dropaut.layers import LevelDropout, all_layers
-from hf_dropaut.layers.kinds import KINDS, remove_tokens
+from hf_dropaut.layers.kinds import KINDS
 from hf_dropaut.sites.families import family_of
 from zoo import ARCHITECTURES, batch_of, build, logits, loss_of, set_strength
 
@@ -37,18 +37,6 @@ def test_inference_and_a_rate_of_0_return_the_input_and_draw_nothing(kind):
     assert LevelDropout(kind, 0.5, steered=False).eval()(x) is x
     assert LevelDropout(kind, 0.0, steered=False)(x) is x
     assert torch.equal(torch.get_rng_state(), state)
-
-
-@given(tokens=st.integers(1, 20), prefix_tokens=st.integers(0, 2), rate=st.floats(0, 0.99))
-def test_removed_tokens_leave_the_others_in_order(tokens, prefix_tokens, rate):
-    torch.manual_seed(0)
-    y = remove_tokens(torch.arange(prefix_tokens + tokens).expand(2000, -1)[..., None], rate, prefix_tokens)[..., 0]
-    kept = max(1, round(tokens * (1 - rate)))
-    assert y.shape[1] == prefix_tokens + kept
-    assert (y.diff() > 0).all()
-    assert (y.flatten().bincount() / 2000).tolist() == pytest.approx(
-        [1] * prefix_tokens + [kept / tokens] * tokens, abs=0.05
-    )
 
 
 @pytest.mark.parametrize(
@@ -113,6 +101,16 @@ def test_dropped_patches_leave_a_classifiers_sequence(name, special):
     block.register_forward_pre_hook(lambda _, args: lengths.append(args[0].shape[1]))
     logits(model, batch_of(name))
     assert lengths == [special + 4]
+
+
+def test_removed_patches_are_drawn_evenly_from_those_that_the_mask_shows():
+    model, seen = at_full_strength(hd.patch_model(build("vit"), kinds={"token": 0.5})), []
+    numbers = torch.arange(17.0)[:, None].expand(500, -1, 32)
+    model.vit.embeddings.register_forward_hook(lambda *_: numbers, prepend=True)
+    model.vit.layers[0].register_forward_pre_hook(lambda _, args: seen.append(args[0][..., 0][args[1][:, 0, 0] == 0]))
+    model(torch.zeros(500, 3, 32, 32), attention_mask=(numbers[..., 0] < 13).long())
+    shares = seen[0].long().bincount(minlength=17) / 500
+    assert shares.tolist() == pytest.approx([1] + [5 / 12] * 12 + [0] * 4, abs=0.08)
 
 
 def test_the_grid_stays_for_those_who_read_it():

@@ -1,0 +1,126 @@
+"""Where a model may skip tokens, and how many it keeps there for a given share of its work."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
+from numbers import Real
+from statistics import fmean
+from typing import Any, Self
+
+from ..errors import DropAutError
+
+DROP, POOL, MERGE = WAYS = ("drop", "pool", "merge")
+WHOLE = 1000  # shares of a row are in thousandths, so that the host and the device count alike
+MAX_SHARE = 0.8
+LEAST_SHARE = 0.1  # a smaller one saves no more time than choosing takes
+_STAGES = 6
+_LONG_ROW = 10  # floors
+_STEEPNESS = 1.5  # the log of what is kept falls with this power of the depth
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """The default for one kind of input. The first cut follows `first_stage` sixths of the blocks."""
+
+    share: float
+    floor: int
+    first_stage: int
+
+
+TEXT = Recipe(share=0.5, floor=32, first_stage=1)
+IMAGES = Recipe(share=0.4, floor=8, first_stage=2)
+
+
+@dataclass(frozen=True)
+class Setting:
+    """How hard a model skips.
+
+    Attributes:
+        keep: For each site, the thousandths of a row's own length that are left after it.
+        way: A skipped token is dropped, pooled with the last kept token, or merged with a kept one that is like it.
+    """
+
+    keep: tuple[int, ...] = ()
+    way: str = MERGE
+
+    @property
+    def skips(self) -> bool:
+        return any(keep < WHOLE for keep in self.keep)
+
+    def eased(self, strength: float) -> "Setting":
+        """From skipping nothing at strength 0, to this setting at 1."""
+        return Setting(tuple(round(WHOLE - strength * (WHOLE - keep)) for keep in self.keep), self.way)
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What is fixed when a model gets its networks.
+
+    Attributes:
+        depth: The number of blocks.
+        blocks: Those that have a site before them.
+        floor: The fewest tokens that a row is cut to.
+        share: The share of the blocks' work to skip.
+        is_default: Whether the user left the share open, so that a lower one may be chosen.
+    """
+
+    depth: int
+    blocks: tuple[int, ...]
+    floor: int
+    share: float
+    is_default: bool
+
+    @classmethod
+    def of(cls, depth: int, recipe: Recipe, skip_tokens: bool | float) -> Self:
+        share = recipe.share if skip_tokens is True else float(skip_tokens)
+        first_stage = recipe.first_stage if share <= 0.5 else 1
+        blocks = {max(1, depth * stage // _STAGES) for stage in range(first_stage, _STAGES)}
+        return cls(depth, tuple(sorted(blocks)), recipe.floor, share, is_default=skip_tokens is True)
+
+    @classmethod
+    def from_dict(cls, saved: Mapping[str, Any]) -> Self:
+        values: dict[str, Any] = {**saved, "blocks": tuple(saved["blocks"])}
+        return cls(**values)
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self) | {"blocks": list(self.blocks)}
+
+    def count(self, length: int, keep: int) -> int:
+        """How many tokens are left of a row."""
+        return min(length, max(self.floor, length * keep // WHOLE))
+
+    def skipped(self, setting: Setting, lengths: Sequence[int]) -> float:
+        """The share of the blocks' work that is skipped in rows of these lengths. Each token counts once in a block."""
+        spans = [end - start for start, end in zip(self.blocks, [*self.blocks[1:], self.depth], strict=True)]
+        saved = fmean(
+            sum(span * (length - self.count(length, keep)) for span, keep in zip(spans, setting.keep, strict=False))
+            for length in lengths
+        )
+        return saved / (self.depth * max(1.0, fmean(lengths)))
+
+    def setting(self, share: float, lengths: Sequence[int], way: str = MERGE) -> Setting:
+        """The setting that skips `share` of the work in such rows, or as much of it as the floor allows.
+
+        A default is set for a long row, so that it is not made harder to make up for rows near the floor.
+        """
+        lengths = [_LONG_ROW * self.floor] if self.is_default else lengths
+        mild, hard = 0.0, 128.0
+        for _ in range(20):
+            middle = (mild + hard) / 2
+            if self.skipped(self._at(middle, way), lengths) < share:
+                mild = middle
+            else:
+                hard = middle
+        return self._at(hard, way)
+
+    def _at(self, halvings: float, way: str) -> Setting:
+        depths = (block / self.depth for block in self.blocks)
+        return Setting(tuple(round(WHOLE * 0.5 ** (halvings * depth**_STEEPNESS)) for depth in depths), way)
+
+
+def check_request(skip_tokens: object) -> None:
+    is_share = isinstance(skip_tokens, Real) and 0 < float(skip_tokens) <= MAX_SHARE
+    if not (is_share or isinstance(skip_tokens, bool)):
+        raise DropAutError(
+            f"skip_tokens={skip_tokens!r}: use True, False, or the share of the work to skip, "
+            f"above 0 and up to {MAX_SHARE}."
+        )
