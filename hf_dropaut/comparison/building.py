@@ -5,6 +5,7 @@ import gc
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from tempfile import TemporaryDirectory
+from types import SimpleNamespace
 from typing import TYPE_CHECKING
 
 import torch
@@ -12,6 +13,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from ..errors import DropAutError
 from ..trainers.attributes import replaced
+from .shared import SharedState
 
 if TYPE_CHECKING:
     from transformers import Trainer
@@ -35,16 +37,20 @@ class TrainerSource:
         self._handed_out = WeakIdKeyDictionary()  # the trainable parameters, for as long as the user holds them
         self._starts: dict[int, float] = {}
         self._last_size = 0
+        self._shared = SharedState()
 
     @contextmanager
     def trainer(self, seed: int) -> Iterator["Trainer"]:
         """A new trainer. It writes only to a temporary folder, and reports to no tracker and no Hub."""
         from transformers import set_seed
+        from transformers.utils import hf_api
 
         if self._last_size > _LARGE:
             gc.collect()  # a trainer holds cycles, and the last run's model must leave the device first
         set_seed(seed)  # a new head draws its weights before Trainer sets the seed
-        trainer = self._make_trainer(seed)
+        # With push_to_hub=True, a trainer creates its repository as it is built.
+        with replaced(hf_api(), "create_repo", lambda repo_id, **_: SimpleNamespace(repo_id=None)):
+            trainer = self._make_trainer(seed)
         self._check(trainer, seed)
         self._last_size = sum(parameter.numel() for parameter in trainer.model.parameters())
         with TemporaryDirectory(prefix="hf_dropaut_compare_") as folder:
@@ -56,8 +62,13 @@ class TrainerSource:
             if not args.load_best_model_at_end:
                 args.save_strategy = type(args.save_strategy)("no")
             handler = trainer.callback_handler
-            callbacks = [_unshared(callback) for callback in handler.callbacks if not _is_tracker(callback)]
-            with replaced(trainer, "args", args), replaced(handler, "callbacks", callbacks):
+            callbacks = [callback for callback in handler.callbacks if not _is_tracker(callback)]
+            parts = [*callbacks, *(part for part in vars(trainer).values() if part is not handler)]
+            with (
+                replaced(trainer, "args", args),
+                replaced(handler, "callbacks", callbacks),
+                self._shared.restored(parts),
+            ):
                 yield trainer
 
     def _check(self, trainer: "Trainer", seed: int) -> None:
@@ -93,8 +104,5 @@ def _is_tracker(callback: object) -> bool:
     return any(parent.__module__.startswith("transformers.integrations") for parent in type(callback).__mro__)
 
 
-def _unshared(callback: object) -> object:
-    """One callback for early stopping may serve every trainer, but its count must not carry over."""
-    from transformers import EarlyStoppingCallback
-
-    return copy.copy(callback) if isinstance(callback, EarlyStoppingCallback) else callback
+def shows_progress(callback: object) -> bool:
+    return type(callback).__name__ in ("PrinterCallback", "ProgressCallback", "NotebookProgressCallback")

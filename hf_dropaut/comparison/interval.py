@@ -16,14 +16,14 @@ GROUPS = 32
 
 
 @dataclass(frozen=True)
-class Score:
+class Estimate:
     """One run's metric on the test set, and without each group of its rows, where that is known."""
 
     value: float
     without_group: tuple[float, ...] = ()
 
     @classmethod
-    def of_ratio(cls, totals: np.ndarray, counts: np.ndarray) -> "Score":
+    def of_ratio(cls, totals: np.ndarray, counts: np.ndarray) -> "Estimate":
         """A mean over predictions, from each row's total and its number of predictions."""
         with np.errstate(invalid="ignore"):
             parts = tuple(float(totals[kept].sum() / counts[kept].sum()) for kept in jackknife_masks(len(totals)))
@@ -69,7 +69,7 @@ class Difference:
         return cls(fmean(differences), _quantile(seeds - 1) * math.sqrt(variance(differences) / seeds))
 
     @classmethod
-    def between(cls, before: Sequence[Score], after: Sequence[Score]) -> "Difference":
+    def between(cls, before: Sequence[Estimate], after: Sequence[Estimate]) -> "Difference":
         """`after` minus `before`, each with one score for each seed.
 
         The seeds' spread already holds the luck of one seed on one row. What it lacks is the part of the rows' variance

@@ -1,51 +1,91 @@
 """Which of a trainer's metrics decides a comparison, and which way is better."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from ..errors import DropAutError
 
+if TYPE_CHECKING:
+    from transformers import Trainer
+
 ACCURACY = "accuracy"
+LOG_LOSS = "log-loss"
 LOSS = "loss"
-_LOWER_IS_BETTER = re.compile(
-    r".*loss(es)?|errors?|err|r?msl?e|nrmse|maes?|mase|medae|[sw]?mape|[wctde]er|perplexity|ppl|nll|ece|brier"
-    r"|(cross)?entropy|kl|divergence|deviance|distance|cost|fid|bp[bc]|fpr|fnr|crps"
+
+# Whole names, without their case and their punctuation.
+_HIGHER_IS_BETTER = (
+    *("accuracy", "acc", "balancedaccuracy", "overallaccuracy", "exactmatch", "precision", "recall"),
+    *("f1", "f1score", "macrof1", "microf1", "weightedf1", "f1macro", "f1micro", "f1weighted", "overallf1"),
+    *("auc", "rocauc", "auroc", "mcc", "matthewscorrelation", "pearson", "pearsonr", "spearman", "spearmanr", "r2"),
+    *("bleu", "rouge1", "rouge2", "rougel", "rougelsum", "meaniou"),
+)
+_LOWER_IS_BETTER = (
+    *("loss", "logloss", "nll", "perplexity", "ppl", "error", "errorrate", "wer", "cer", "ece", "brier"),
+    *("mse", "rmse", "mae", "mape", "meansquarederror", "rootmeansquarederror", "meanabsoluteerror"),
 )
 
 
-def choose_metric(names: Sequence[str], asked: str | None, for_best_model: str | None) -> str:
-    """The one that was asked for; else the one that picks the best checkpoint; else the first that stands alone.
+@dataclass(frozen=True)
+class MetricChoice:
+    """What the call and the trainer's arguments say about the metric.
 
-    `names` has the trainer's own metrics first, then accuracy if it applies, then the loss.
+    Attributes:
+        asked: The call's `metric`.
+        asked_greater: The call's `greater_is_better`.
+        for_best_model: The metric that picks the trainer's best checkpoint, by the name that `compute_metrics` gives.
+        for_best_model_greater: The trainer's `greater_is_better`.
     """
-    if asked is not None:
-        found = next((name for name in (asked, asked.removeprefix("eval_")) if name in names), None)
-        if found is None:
-            raise DropAutError(f"metric={asked!r} is not among this trainer's metrics. Choose from {', '.join(names)}.")
-        return found
-    # The loss picks the best checkpoint by default, so that is no sign of what the user cares for.
-    chosen = [name for name in names if name != LOSS and _is_named(name, for_best_model)]
-    if chosen:
-        return max(chosen, key=len)
-    whole = [name for name in names if name != LOSS and not {"precision", "recall"} & set(_words(name))]
-    return (whole or names)[0]
 
+    asked: str | None = None
+    asked_greater: bool | None = None
+    for_best_model: str | None = None
+    for_best_model_greater: bool | None = None
 
-def is_greater_better(name: str, for_best_model: str | None, for_best_model_is_greater: bool | None) -> bool:
-    """By the trainer's arguments where they say that less is better, and else by the name.
+    @classmethod
+    def of(cls, trainer: "Trainer", asked: str | None, asked_greater: bool | None) -> "MetricChoice":
+        name = trainer.args.metric_for_best_model
+        if name is not None:
+            name = name.removeprefix("eval_")
+            sets = trainer.eval_dataset if isinstance(trainer.eval_dataset, Mapping) else ()
+            name = min((name.removeprefix(f"{key}_") for key in sets), key=len, default=name)
+        return cls(asked, asked_greater, name, trainer.args.greater_is_better)
 
-    Their True is no evidence: it is Transformers' default for every name that does not end in "loss".
-    """
-    if _is_named(name, for_best_model) and for_best_model_is_greater is False:
-        return False
-    words = _words(name)
-    is_negated = "neg" in words  # as in scikit-learn's neg_mean_squared_error
-    return is_negated or not any(_LOWER_IS_BETTER.fullmatch(word) for word in words)
+    def choose(self, names: Sequence[str]) -> tuple[str, bool]:
+        """Return the metric and whether greater is better. `names` has the trainer's own metrics first."""
+        name = self._choose_name(names)
+        return name, self._is_greater_better(name)
 
+    def _choose_name(self, names: Sequence[str]) -> str:
+        if self.asked is not None:
+            for name in (self.asked, self.asked.removeprefix("eval_")):
+                if name in names:
+                    return name
+            choices = ", ".join(names)
+            raise DropAutError(f"metric={self.asked!r} is not among this trainer's metrics. Choose from {choices}.")
+        # The loss picks the best checkpoint by default, so that is no sign of what the user cares for.
+        if self.for_best_model in names and self.for_best_model != LOSS:
+            return self.for_best_model
+        whole = [name for name in names if name != LOSS and not {"precision", "recall"} & set(_words(name))]
+        return (whole or names)[0]
 
-def _is_named(name: str, for_best_model: str | None) -> bool:
-    """That argument may start with "eval_", and with the name of one of several evaluation sets."""
-    return for_best_model is not None and f"_{for_best_model}".endswith(f"_{name}")
+    def _is_greater_better(self, name: str) -> bool:
+        if self.asked_greater is not None:
+            return self.asked_greater
+        bare_name = "".join(_words(name))
+        question = f"Pass greater_is_better=True or False to compare, or choose another metric= than {name!r}."
+        if name == self.for_best_model and self.for_best_model_greater is not None:
+            # Transformers fills in True for any name but a loss's, and leaves no sign that it did.
+            if self.for_best_model_greater and bare_name.endswith(_LOWER_IS_BETTER):
+                raise DropAutError(
+                    f"The trainer's arguments say that a greater {name} is better, which may be only their default. "
+                    f"{question}"
+                )
+            return self.for_best_model_greater
+        if bare_name not in _HIGHER_IS_BETTER + _LOWER_IS_BETTER:
+            raise DropAutError(f"Nothing says whether a greater {name} is better. {question}")
+        return bare_name in _HIGHER_IS_BETTER
 
 
 def _words(name: str) -> list[str]:

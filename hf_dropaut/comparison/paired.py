@@ -14,15 +14,18 @@ from accelerate.utils import set_seed
 from ..errors import DropAutError
 from ..trainers.one_line import steer
 from .building import MakeTrainer, TrainerSource
-from .fingerprint import fingerprint
-from .metrics import LOSS, choose_metric, is_greater_better
+from .metrics import LOG_LOSS, MetricChoice
 from .rows import check_unseen
 from .scoring import rehearse, score_trainer
-from .store import Run, RunStore
-from .verdict import LOG_LOSS, Change, Verdict
+from .store import ScoredRun
+from .verdict import Change, Verdict, factor_to_show
 
 if TYPE_CHECKING:
     from transformers import Trainer
+
+    from .resuming import Resumption
+
+_AS_STORED = "as stored"
 
 
 def compare(
@@ -39,45 +42,44 @@ def compare(
     """Train with and without steering on each seed, score both on `test`, and say whether steering helped.
 
     No model is kept. The runs write nothing to the trainer's `output_dir`, and send nothing to a tracker or the Hub.
+    A callback or another object that serves every trainer is put back as it was after each run.
 
     Args:
         make_trainer: `make_trainer(seed)` builds a new model and an unsteered `Trainer` for it. It is called for each
-            run, and once beforehand to check the set-up. The trainer's `args.seed` becomes that seed.
+            run, and for each check of the set-up. The trainer's `args.seed` becomes that seed.
         test: A data set that the trainer can evaluate, and that it neither trains nor evaluates on.
         seeds: How many, counted from 1, or which. Two give a wide interval, and one gives none.
         metric: By default the trainer's `metric_for_best_model` or the first of its `compute_metrics`; or else
             accuracy; or else the loss.
-        greater_is_better: By default True, unless the metric's name is that of a loss or an error, or the trainer's
-            arguments say otherwise.
+        greater_is_better: By default as the trainer's arguments say of that metric, or as is known of a usual one,
+            such as f1 or rmse. For any other it must be given.
         resume: A JSON file to which each finished run's scores are added. A run that it holds is not trained again, if
-            the model, the data, the arguments, the trainer's code and the options are all the same.
+            the weights, the data and the settings are the same, and a replay of its first steps gives the same figures.
         progress: Whether to print a line about each run, to standard error.
-        **options: For `steer`.
+        **options: For `steer`. With `skip_tokens`, the verdict is on the score and the time together.
     """
-    chosen_seeds = _checked_seeds(seeds)
+    from .resuming import Resumption  # importing the package does not load Trainer
+
+    chosen_seeds = _parse_seeds(seeds)
     _check_options(options)
     source = TrainerSource(make_trainer)
-    store = None if resume is None else RunStore(resume)
+    stored = None if resume is None else Resumption(resume, source, test, options)
     with source.trainer(chosen_seeds[0]) as trainer:
-        for_best_model = trainer.args.metric_for_best_model
-        for_best_model_is_greater = trainer.args.greater_is_better
-        if names := _check_test(trainer, test, options.get("held_out")):
-            choose_metric(names, metric, for_best_model)
+        choice = MetricChoice.of(trainer, metric, greater_is_better)
+        _check_test(trainer, test, options.get("held_out"), choice)
     del trainer
 
-    runs: list[Run] = []
-    name = LOSS
-    for run, note in _paired_runs(source, store, chosen_seeds, test, options):
+    runs: list[ScoredRun] = []
+    for seed, is_steered in _order_of_runs(chosen_seeds):
+        run, origin = _find_or_train(source, stored, seed, test, options if is_steered else None)
         runs.append(run)
-        name = choose_metric(list(runs[0].scores), metric, for_best_model)
+        name, is_greater_better = choice.choose(list(runs[0].scores))
         if progress:
-            print(_progress_line(runs, 2 * len(chosen_seeds), name, note), file=sys.stderr, flush=True)
-    if greater_is_better is None:
-        greater_is_better = is_greater_better(name, for_best_model, for_best_model_is_greater)
-    return _verdict(runs, name, greater_is_better)
+            print(_progress_line(runs, 2 * len(chosen_seeds), name, origin), file=sys.stderr, flush=True)
+    return _judge(runs, name, is_greater_better, weighs_time=bool(options.get("skip_tokens")))
 
 
-def _checked_seeds(seeds: int | Iterable[int]) -> tuple[int, ...]:
+def _parse_seeds(seeds: int | Iterable[int]) -> tuple[int, ...]:
     if isinstance(seeds, Integral):
         seeds = range(1, int(seeds) + 1)
     chosen = tuple(seeds) if isinstance(seeds, Iterable) else ()
@@ -94,8 +96,8 @@ def _check_options(options: Mapping[str, object]) -> None:
         raise DropAutError(f"compare passes its other arguments to steer, which {error}.") from None
 
 
-def _check_test(trainer: "Trainer", test: object, held_out: object) -> list[str] | None:
-    """Refuse a test set that is seen, or cannot be scored. Returns the names of the metrics, if they can be known."""
+def _check_test(trainer: "Trainer", test: object, held_out: object, choice: MetricChoice) -> None:
+    """Before any training, refuse a test set that is seen, or that cannot be scored and judged."""
     is_data = hasattr(test, "__getitem__") or hasattr(test, "__iter__")
     is_wrong = isinstance(test, str | Mapping | Iterator) or hasattr(test, "batch_sampler")
     if not is_data or is_wrong:
@@ -110,10 +112,14 @@ def _check_test(trainer: "Trainer", test: object, held_out: object) -> list[str]
         "held_out": held_out,
     }
     check_unseen(test, seen)
-    names, prepared = rehearse(trainer, test)
-    if _has_new_columns(prepared, test):
-        check_unseen(prepared, seen)
-    return names
+    rehearsal = rehearse(trainer, test)
+    if _has_new_columns(rehearsal.dataset, test):
+        check_unseen(rehearsal.dataset, seen)
+    if rehearsal.lacks_own_metrics:
+        return
+    if not rehearsal.scores:
+        raise DropAutError("The trainer gives neither a metric nor a loss on `test`. Give it the labels.")
+    choice.choose(list(rehearsal.scores))
 
 
 def _has_new_columns(prepared: object, test: object) -> bool:
@@ -121,53 +127,50 @@ def _has_new_columns(prepared: object, test: object) -> bool:
     return not set(getattr(prepared, "column_names", None) or ()) <= set(getattr(test, "column_names", None) or ())
 
 
-def _paired_runs(
-    source: TrainerSource, store: RunStore | None, seeds: Sequence[int], test: object, options: Mapping[str, Any]
-) -> Iterator[tuple[Run, str | None]]:
-    """Each run as it finishes, with a note on where it came from: None if it was stored."""
+def _order_of_runs(seeds: Sequence[int]) -> Iterator[tuple[int, bool]]:
+    """The very first is steered, so that what steering refuses fails at once. Taking turns evens out the times."""
     for index, seed in enumerate(seeds):
-        # The very first is steered, so that what steering refuses fails at once. Taking turns evens out the times.
-        for is_steered in (True, False) if index % 2 == 0 else (False, True):
-            yield _one_run(source, store, seed, test, options if is_steered else None)
+        steered_first = index % 2 == 0
+        yield seed, steered_first
+        yield seed, not steered_first
 
 
-def _one_run(
-    source: TrainerSource, store: RunStore | None, seed: int, test: object, options: Mapping[str, Any] | None
-) -> tuple[Run, str | None]:
+def _find_or_train(
+    source: TrainerSource, stored: "Resumption | None", seed: int, test: object, options: Mapping[str, Any] | None
+) -> tuple[ScoredRun, str]:
+    """Return the run, and a phrase on where it came from. A stock run has no `options`."""
     is_steered = options is not None
-    setup = {}
-    note = ""
-    with source.trainer(seed) as trainer:
-        if store is not None:
-            setup = fingerprint(trainer, test, options)
-            if stored := store.find(seed, is_steered, setup):
-                return stored, None
-            if differences := store.differences(seed, is_steered, setup):
-                note = f" The stored run was not used, as it differs in: {', '.join(differences)}."
+    run, differences = stored.find(seed, is_steered) if stored else (None, [])
+    if run is not None:
+        return run, _AS_STORED
 
+    with source.trainer(seed) as trainer:
         set_seed(seed)
         started = time.perf_counter()
         if options is not None:
             steer(trainer, **options)
         trainer.train()
         seconds = time.perf_counter() - started
-
         set_seed(0)  # a collator that masks at random gives every run the same test
-        run = Run(seed, is_steered, setup, seconds, score_trainer(trainer, test))
-    if store is not None:
-        store.add(run)
-    return run, note
+        run = ScoredRun(seed, is_steered, seconds, score_trainer(trainer, test))
+    if stored:
+        stored.add(run)
+    origin = f"trained in {_duration(seconds)}"
+    if differences:
+        origin += f". The stored run was not used, as it differs in: {', '.join(differences)}"
+    return run, origin
 
 
-def _progress_line(runs: Sequence[Run], total: int, name: str, note: str | None) -> str:
+def _progress_line(runs: Sequence[ScoredRun], total: int, name: str, origin: str) -> str:
     run = runs[-1]
     arm = "steered" if run.is_steered else "stock"
-    line = f"Run {len(runs)} of {total}, seed {run.seed}, {arm}: {name} {run.scores[name].value:.4g}"
-    if note is None:
-        return f"{line}, as stored."
-    line += f", trained in {_duration(run.seconds)}.{note}"
+    value = run.scores[name].value
+    shown = factor_to_show(name, [value]) * value
+    line = f"Run {len(runs)} of {total}, seed {run.seed}, {arm}: {name} {shown:#.4g}, {origin}."
+    if origin == _AS_STORED or len(runs) == total:
+        return line
     left = (total - len(runs)) * fmean(done.seconds for done in runs)
-    return f"{line} About {_duration(left)} of training left." if left else line
+    return f"{line} About {_duration(left)} of training left."
 
 
 def _duration(seconds: float) -> str:
@@ -176,7 +179,7 @@ def _duration(seconds: float) -> str:
     return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"
 
 
-def _verdict(runs: Sequence[Run], name: str, greater_is_better: bool) -> Verdict:
+def _judge(runs: Sequence[ScoredRun], name: str, greater_is_better: bool, *, weighs_time: bool) -> Verdict:
     stock = [run for run in runs if not run.is_steered]
     steered = [run for run in runs if run.is_steered]
 
@@ -190,6 +193,6 @@ def _verdict(runs: Sequence[Run], name: str, greater_is_better: bool) -> Verdict
         metric=change(name, greater_is_better),
         log_loss=change(LOG_LOSS, False) if has_log_loss else None,
         seeds=tuple(run.seed for run in stock),
-        stock_seconds=fmean(run.seconds for run in stock),
-        steered_seconds=fmean(run.seconds for run in steered),
+        time=Change.of_seconds([run.seconds for run in stock], [run.seconds for run in steered]),
+        weighs_time=weighs_time,
     )

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
+from dataclasses import dataclass
 from numbers import Real
 from typing import TYPE_CHECKING, Any
 
@@ -13,11 +14,10 @@ from torch import Tensor, nn
 from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy
 
 from ..batches import IGNORED_LABEL
-from ..errors import DropAutError, brief
+from ..errors import brief
 from ..trainers.attributes import replaced
-from .interval import Score, jackknife
-from .metrics import ACCURACY, LOSS
-from .verdict import LOG_LOSS
+from .interval import Estimate, jackknife
+from .metrics import ACCURACY, LOG_LOSS, LOSS
 
 if TYPE_CHECKING:
     from transformers import EvalPrediction, Trainer
@@ -26,24 +26,29 @@ _PREFIX = "test"
 Step = tuple[Tensor | None, Any, Any]  # the loss, the logits and the labels
 
 
-def score_trainer(trainer: "Trainer", test: object) -> dict[str, Score]:
+def score_trainer(trainer: "Trainer", test: object) -> dict[str, Estimate]:
     """The trainer's own metrics in its order, then accuracy and log-loss if there are classes, then the loss."""
     return _Evaluation(trainer, is_rehearsal=False).run(test)
 
 
-def rehearse(trainer: "Trainer", test: object) -> tuple[list[str] | None, object]:
-    """Score an untrained model, so that a test set that cannot be scored fails before any training.
+@dataclass(frozen=True)
+class Rehearsal:
+    """The scores of a model that has hardly trained.
 
-    Returns the names of the metrics, or None if the trainer's own need a trained model, and the test set as the
-    trainer has prepared it.
+    Attributes:
+        lacks_own_metrics: Whether `compute_metrics` failed, as a ratio may on such a model's empty answers.
+        dataset: The test set as the trainer has prepared it.
     """
+
+    scores: dict[str, float]
+    lacks_own_metrics: bool
+    dataset: object
+
+
+def rehearse(trainer: "Trainer", test: object) -> Rehearsal:
     evaluation = _Evaluation(trainer, is_rehearsal=True)
-    names = list(evaluation.run(test))
-    if evaluation.has_failed:
-        return None, evaluation.dataset
-    if not names:
-        raise DropAutError("The trainer gives neither a metric nor a loss on `test`. Give it the labels.")
-    return names, evaluation.dataset
+    scores = {name: score.value for name, score in evaluation.run(test).items()}
+    return Rehearsal(scores, evaluation.has_failed, evaluation.dataset)
 
 
 class _Evaluation:
@@ -62,7 +67,7 @@ class _Evaluation:
         self.own: dict[str, float] = {}
         self.own_without_group: dict[str, tuple[float, ...]] = {}
 
-    def run(self, test: object) -> dict[str, Score]:
+    def run(self, test: object) -> dict[str, Estimate]:
         trainer = self.trainer
         with ExitStack() as stack:
             stack.enter_context(replaced(trainer, "prediction_step", self._step))
@@ -77,16 +82,16 @@ class _Evaluation:
             trainer.evaluate(test, metric_key_prefix=_PREFIX)
         self.dataset = getattr(trainer.callback_handler.eval_dataloader, "dataset", test)
 
-        scores = {name: Score(value, self.own_without_group.get(name, ())) for name, value in self.own.items()}
+        scores = {name: Estimate(value, self.own_without_group.get(name, ())) for name, value in self.own.items()}
         if self.may_have_classes and self.row_figures:
             counts, losses, correct = torch.cat(self.row_figures).numpy().T
             if counts.any() and not np.isnan(correct).any():
-                scores.setdefault(ACCURACY, Score.of_ratio(correct, counts))
+                scores.setdefault(ACCURACY, Estimate.of_ratio(correct, counts))
             if counts.any():
-                scores[LOG_LOSS] = Score.of_ratio(losses, counts)
+                scores[LOG_LOSS] = Estimate.of_ratio(losses, counts)
         if self.batch_losses:
             means, sizes = np.array(self.batch_losses).T
-            scores.setdefault(LOSS, Score.of_ratio(means * sizes, sizes))
+            scores.setdefault(LOSS, Estimate.of_ratio(means * sizes, sizes))
         return scores
 
     def _step(self, model: nn.Module, inputs: Mapping[str, Any], prediction_loss_only: bool, **options: Any) -> Step:
@@ -102,7 +107,8 @@ class _Evaluation:
         if self.may_have_classes:
             figures = _row_figures(self.trainer.model, logits, labels)
             self.may_have_classes = figures is not None
-            self.row_figures += [] if figures is None else [figures]
+            if figures is not None:
+                self.row_figures.append(figures)
         return (loss, None, None) if prediction_loss_only else (loss, logits, labels)
 
     def _metrics(self, prediction: "EvalPrediction", *args: Any, **options: Any) -> Any:
@@ -115,7 +121,7 @@ class _Evaluation:
         except Exception:
             if not self.is_rehearsal:
                 raise
-            self.has_failed = True  # as a ratio may on an untrained model's empty answers
+            self.has_failed = True
             return {}
         self.own = _numbers(result)
         return result

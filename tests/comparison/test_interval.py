@@ -6,8 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
-from hf_dropaut.comparison import Change, Difference, Score, Verdict
-from hf_dropaut.comparison.metrics import choose_metric, is_greater_better
+from hf_dropaut import DropAutError
+from hf_dropaut.comparison import Change, Difference, Estimate, Verdict
+from hf_dropaut.comparison.metrics import MetricChoice
 
 ROWS = 400
 # How far a run's skill varies with its seed, and how far each method suits each row on every seed.
@@ -22,7 +23,7 @@ def simulated(rng, seeds, world, gain=0.0):
     for skill in (0.0, gain):
         margins = ease + skill + by_row * rng.normal(size=ROWS) + by_seed * rng.normal(size=(seeds, 1))
         correct = margins + 0.4 * rng.normal(size=(seeds, ROWS)) > 0
-        arms.append([Score.of_ratio(row, np.ones(ROWS)) for row in correct])
+        arms.append([Estimate.of_ratio(row, np.ones(ROWS)) for row in correct])
     return Change.of("accuracy", *arms, greater_is_better=True)
 
 
@@ -46,21 +47,21 @@ def test_rows_that_every_seed_gains_on_are_still_only_a_few_rows():
     before = np.arange(ROWS) % 2.0
     after = before.copy()
     after[:4] = 1
-    scores = [[Score.of_ratio(correct, np.ones(ROWS))] * 5 for correct in (before, after)]
+    scores = [[Estimate.of_ratio(correct, np.ones(ROWS))] * 5 for correct in (before, after)]
     assert Difference.between(*scores).margin > 2 / ROWS
 
 
 @given(st.lists(st.integers(-100, 100), min_size=2, max_size=9).filter(lambda values: len(set(values)) > 1))
 def test_over_seeds_alone_the_interval_is_students(values):
     low, high = stats.ttest_1samp(values, 0).confidence_interval()
-    difference = Difference.between([Score(0)] * len(values), [Score(value) for value in values])
+    difference = Difference.between([Estimate(0)] * len(values), [Estimate(value) for value in values])
     assert (difference.mean - difference.margin, difference.mean + difference.margin) == pytest.approx((low, high))
     assert not difference.covers_rows
 
 
 def test_with_a_group_for_each_row_and_equal_seeds_it_is_students_over_the_rows():
     gains = np.random.default_rng(0).normal(size=20)
-    before, after = ([Score.of_ratio(values, np.ones(20))] * 3 for values in (np.zeros(20), gains))
+    before, after = ([Estimate.of_ratio(values, np.ones(20))] * 3 for values in (np.zeros(20), gains))
     low, high = stats.ttest_1samp(gains, 0).confidence_interval()
     assert Difference.between(before, after).margin == pytest.approx((high - low) / 2)
 
@@ -98,13 +99,13 @@ def change(name, before, gain, margin, is_greater=True):
             "No clear difference in accuracy, but the log-loss is clearly lower",
         ),
         (
-            Change.of("loss", [Score(2)], [Score(1)], greater_is_better=False),
+            Change.of("loss", [Estimate(2)], [Estimate(1)], greater_is_better=False),
             None,
             "loss 2.000 -> 1.000: -1.000 (one seed gives no interval)",
             "No clear difference",
         ),
         (
-            Change.of("pearson", [Score(np.nan), Score(0)], [Score(1), Score(1)], greater_is_better=True),
+            Change.of("pearson", [Estimate(np.nan), Estimate(0)], [Estimate(1), Estimate(1)], greater_is_better=True),
             None,
             "pearson is not finite in some run, so it cannot be compared",
             "No clear difference",
@@ -112,14 +113,58 @@ def change(name, before, gain, margin, is_greater=True):
     ],
 )
 def test_the_sentence(metric, log_loss, figures, conclusion):
-    assert str(Verdict(metric, log_loss, (1, 2), 100, 104)) == f"{figures}, at 1.04 times the time. {conclusion}."
+    time = Change.of_seconds([100, 100], [104, 104])
+    assert str(Verdict(metric, log_loss, (1, 2), time)) == f"{figures}, at 1.04 times the time. {conclusion}."
 
 
-def test_the_metric_and_its_direction():
+FASTER, AS_FAST, SLOWER = (59, 60, 61), (70, 100, 120), (119, 120, 121)
+
+
+@pytest.mark.parametrize(
+    ("gain", "margin", "seconds", "outcome", "training", "accuracy"),
+    [
+        (-0.004, 0.007, FASTER, "helped", "took 40% less time", "may be up to 1.1 worse"),
+        (-0.02, 0.05, FASTER, "trade-off", "took 40% less time", "may be up to 7.0 worse"),
+        (-0.01, 0.005, FASTER, "trade-off", "took 40% less time", "is clearly worse"),
+        (0.02, 0.01, FASTER, "helped", "took 40% less time", "is clearly better"),
+        (0.0, 0.0, AS_FAST, "no clear difference", "was not clearly faster", "is no worse"),
+        (-0.02, 0.01, AS_FAST, "hurt", "was not clearly faster", "is clearly worse"),
+        (0.0, 0.0, SLOWER, "hurt", "took 20% more time", "is no worse"),
+        (0.02, 0.01, SLOWER, "trade-off", "took 20% more time", "is clearly better"),
+    ],
+)
+def test_a_verdict_on_score_and_time(gain, margin, seconds, outcome, training, accuracy):
+    time = Change.of_seconds([100] * 3, seconds)
+    verdict = Verdict(change("accuracy", 0.9, gain, margin), None, (1, 2, 3), time, weighs_time=True)
+    assert verdict.outcome == outcome
+    assert f"{outcome}: training {training}, and the accuracy {accuracy}." in str(verdict).lower()
+
+
+def test_which_metric_decides():
     names = ["precision", "recall", "f1", "macro_f1", "accuracy", "loss"]
-    assert choose_metric(names, None, None) == choose_metric(names, None, "loss") == "f1"
-    assert choose_metric(names, None, "eval_news_macro_f1") == "macro_f1"
-    assert choose_metric(names, "eval_loss", "f1") == "loss"
-    assert not any(is_greater_better(name, name, True) for name in ("RMSE", "wer", "log-loss", "mean_error", "ppl"))
-    assert all(is_greater_better(name, "loss", False) for name in ("pearson", "ner_f1", "PER_f1", "neg_mse", "rougeL"))
-    assert not is_greater_better("regret", "eval_regret", False)
+    assert MetricChoice().choose(names) == MetricChoice(None, None, "loss", False).choose(names) == ("f1", True)
+    assert MetricChoice(None, None, "macro_f1", True).choose(names) == ("macro_f1", True)
+    assert MetricChoice("eval_loss", None, "f1", True).choose(names) == ("loss", False)
+
+
+@pytest.mark.parametrize(
+    ("name", "asked", "for_best_model", "expected"),
+    [
+        ("MeanAbsoluteError", None, (), False),
+        ("rougeL", None, ("loss", False), True),
+        ("error_type_f1", None, ("error_type_f1", True), True),
+        ("regret", None, ("regret", False), False),
+        ("mae", None, ("neg_mae", True), False),
+        ("f1", False, ("f1", True), False),
+        ("regret", None, (), None),
+        ("error_type_f1", None, (), None),
+        ("mcrmse", None, ("mcrmse", True), None),  # as Transformers fills it in
+    ],
+)
+def test_which_way_is_better_is_known_or_asked(name, asked, for_best_model, expected):
+    choice = MetricChoice(None, asked, *for_best_model)
+    if expected is None:
+        with pytest.raises(DropAutError, match="Pass greater_is_better"):
+            choice.choose([name])
+    else:
+        assert choice.choose([name]) == (name, expected)

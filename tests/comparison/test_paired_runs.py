@@ -2,6 +2,9 @@
 
 import copy
 import json
+import random
+import shutil
+import threading
 from functools import partial
 
 import datasets
@@ -10,10 +13,16 @@ import peft
 import pytest
 import torch
 import transformers as tf
+from huggingface_hub import HfApi
 from sklearn.metrics import f1_score
 
 import hf_dropaut as hd
+from helpers import ROOT
 from hf_dropaut.comparison import paired
+from hf_dropaut.comparison.fingerprint import fingerprint
+from hf_dropaut.comparison.metrics import MetricChoice
+from hf_dropaut.comparison.replay import replay, replay_differences
+from hf_dropaut.comparison.store import RunStore
 from tiny_trainer import rows
 from zoo import build
 
@@ -38,6 +47,10 @@ def by_hand(make_trainer, seed, test, *, is_steered=False):
     return trainer.predict(test)
 
 
+def log_loss_of(output):
+    return torch.nn.functional.cross_entropy(torch.tensor(output.predictions), torch.tensor(output.label_ids)).item()
+
+
 @pytest.fixture
 def trained(monkeypatch):
     """The seed of each run that is scored."""
@@ -50,13 +63,12 @@ def trained(monkeypatch):
 def test_each_arm_is_the_run_that_the_user_would_make(tmp_path, capsys):
     make_trainer = maker(tmp_path, max_steps=24, save_strategy="no")
     verdict = hd.compare(make_trainer, test=TEST, seeds=[5, 6])
-    assert "Run 4 of 4, seed 6, steered: accuracy" in capsys.readouterr().err
+    assert f"Run 4 of 4, seed 6, steered: accuracy {100 * verdict.metric.steered[1]:.2f}," in capsys.readouterr().err
     assert (verdict.seeds, verdict.metric.name, verdict.metric.difference.covers_rows) == ((5, 6), "accuracy", True)
     for arm in ("stock", "steered"):
         output = by_hand(make_trainer, 6, TEST, is_steered=arm == "steered")
         assert getattr(verdict.metric, arm)[1] == np.mean(output.predictions.argmax(-1) == output.label_ids)
-        loss = torch.nn.functional.cross_entropy(torch.tensor(output.predictions), torch.tensor(output.label_ids))
-        assert getattr(verdict.log_loss, arm)[1] == pytest.approx(loss.item(), rel=1e-5)
+        assert getattr(verdict.log_loss, arm)[1] == pytest.approx(log_loss_of(output), rel=1e-5)
     assert verdict.log_loss.stock != verdict.log_loss.steered
 
 
@@ -119,7 +131,7 @@ def test_a_metric_that_needs_all_the_rows_gets_an_interval_over_seeds(tmp_path):
     labels = np.array([row["labels"] for row in TEST])
     parts = {"compute_metrics": lambda p: {"hits": (p.predictions.argmax(-1) == labels).sum()}}
     with pytest.warns(UserWarning, match="over seeds alone"):
-        verdict = hd.compare(maker(tmp_path, parts=parts), test=TEST, seeds=2)
+        verdict = hd.compare(maker(tmp_path, parts=parts), test=TEST, seeds=2, greater_is_better=True)
     assert not verdict.metric.difference.covers_rows
 
 
@@ -130,7 +142,7 @@ def test_a_function_that_ignores_its_seed_still_gives_different_runs(tmp_path):
 
 
 def test_nothing_of_the_users_is_touched(tmp_path, monkeypatch):
-    monkeypatch.setattr(tf.Trainer, "init_hf_repo", lambda *_, **__: None)
+    monkeypatch.setattr(HfApi, "create_repo", lambda *_, **__: pytest.fail("a repository was created"))
     monkeypatch.setattr(tf.Trainer, "_push_from_checkpoint", lambda *_: pytest.fail("a checkpoint was pushed"))
     monkeypatch.setattr(tf.Trainer, "push_to_hub", lambda *_, **__: pytest.fail("a model was pushed"))
     mine = [tmp_path / f"checkpoint-{step}" / "model.safetensors" for step in (1, 2)]
@@ -153,46 +165,156 @@ def test_nothing_of_the_users_is_touched(tmp_path, monkeypatch):
     assert stopping.early_stopping_patience_counter == 0
 
 
+class StopAtThirdStep(tf.TrainerCallback):
+    def __init__(self, steps):
+        self.steps = steps
+        self.lock = threading.Lock()  # which cannot be copied
+
+    def on_step_end(self, args, state, control, **_):
+        self.steps.append(state.global_step)
+        control.should_training_stop |= len(self.steps) >= 3
+
+
+class MaskingCollator:
+    def __init__(self):
+        self.generators = (random.Random(0), np.random.default_rng(0), torch.Generator().manual_seed(0))
+
+    def __call__(self, examples):
+        batch = tf.default_data_collator(examples)
+        python, numpy, pytorch = self.generators
+        places = [python.randrange(8), int(numpy.integers(8)), int(torch.randint(8, (), generator=pytorch))]
+        batch["input_ids"][:, places] = 1
+        return batch
+
+
+def test_what_serves_every_trainer_carries_nothing_from_run_to_run(tmp_path):
+    steps, own_steps = [], []
+    collator = MaskingCollator()
+    calls = 0
+    running_mean = torch.zeros(3)
+
+    def loss(outputs, labels, num_items_in_batch=None):
+        nonlocal calls
+        calls += 1
+        running_mean.lerp_(outputs.logits.detach().mean(0).cpu(), 0.5)
+        logits = outputs.logits - running_mean.to(labels.device)
+        return torch.nn.functional.cross_entropy(logits, labels, label_smoothing=1 / calls)
+
+    def make_trainer(seed):
+        own_steps.append([])
+        callbacks = [StopAtThirdStep(steps), StopAtThirdStep(own_steps[-1])]
+        parts = {"callbacks": callbacks, "data_collator": collator, "compute_loss_func": loss}
+        return maker(tmp_path, parts=parts)(seed)
+
+    verdict = hd.compare(make_trainer, test=TEST, seeds=1)  # whose stock run is the second
+    assert own_steps[1:] == [[1, 2, 3]] * 2  # what belongs to one trainer is left alone
+    assert (steps, calls, running_mean.tolist()) == ([], 0, [0, 0, 0])
+    assert verdict.log_loss.stock == pytest.approx([log_loss_of(by_hand(make_trainer, 1, TEST))], rel=1e-5)
+
+
+def test_the_arguments_name_a_metric_of_one_of_several_evaluation_sets(tmp_path):
+    parts = {"eval_dataset": {"news": VALIDATION}}
+    trainer = maker(tmp_path, parts=parts, metric_for_best_model="eval_news_regret", greater_is_better=False)(1)
+    assert MetricChoice.of(trainer, None, None).choose(["f1", "regret"]) == ("regret", False)
+
+
 def test_it_resumes_where_it_stopped(tmp_path, trained):
     def stopping(seed):
         if len(trained) == 3:
             raise KeyboardInterrupt
         return make_trainer(seed)
 
-    make_trainer = maker(tmp_path, parts={"compute_metrics": macro_f1})
+    make_trainer = maker(tmp_path)
     path = tmp_path / "new" / "runs.json"
     with pytest.raises(KeyboardInterrupt):
         hd.compare(stopping, test=TEST, seeds=2, resume=path)
     resumed = hd.compare(make_trainer, test=TEST, seeds=2, resume=path)
-    assert hd.compare(maker(tmp_path / "moved", parts={"compute_metrics": macro_f1}), test=TEST, seeds=2, resume=path)
+    assert hd.compare(maker(tmp_path / "moved"), test=TEST, seeds=1, resume=path)
     assert trained == [1, 1, 2, 2]
     whole = hd.compare(make_trainer, test=TEST, seeds=2)
     assert (resumed.metric, resumed.log_loss) == (whole.metric, whole.log_loss)
 
 
-def weighted(weight):
-    def loss(outputs, labels, num_items_in_batch=None):
-        return weight * torch.nn.functional.cross_entropy(outputs.logits, labels)
-
-    return loss
+# The code below reads these, so no attribute of a trainer shows them.
+HIDDEN = {"smoothing": 0.0, "head's gradient": 1.0, "head's rate": 0.01, "average": "macro"}
 
 
-def test_a_run_of_another_setup_is_never_reused(tmp_path, trained, capsys):
-    def compare(test=TEST, options=None, parts=None, **changes):
-        make_trainer = maker(tmp_path, parts={"compute_loss_func": weighted(1)} | (parts or {}), max_steps=1, **changes)
-        before = len(trained)
-        hd.compare(make_trainer, test=test, seeds=1, resume=tmp_path / "runs.json", **options or {})
-        return len(trained) - before
+class TrainerWithHiddenSettings(tf.Trainer):
+    def compute_loss(self, model, inputs, return_outputs=False, **_):
+        outputs = model(inputs["input_ids"])
+        logits = outputs.logits
+        logits = logits.detach() + HIDDEN["head's gradient"] * (logits - logits.detach())
+        loss = torch.nn.functional.cross_entropy(logits, inputs["labels"], label_smoothing=HIDDEN["smoothing"])
+        return (loss, outputs) if return_outputs else loss
 
-    assert compare() == 2
-    assert compare(learning_rate=0.1) == 2
-    assert "differs in: training arguments." in capsys.readouterr().err
-    assert compare(model=partial(build, "bert", hidden_dropout_prob=0.2)) == 2
-    assert compare(parts={"train_dataset": [*TRAIN[:-1], TRAIN[-1] | {"labels": 1}]}) == 2
-    assert compare(parts={"compute_loss_func": weighted(2)}) == 2
-    assert compare(test=TEST[:-1]) == 2
-    assert compare(options={"every": 2}) == 1
-    assert compare() == 0
+    def create_optimizer(self, model=None):
+        self.optimizer = torch.optim.SGD(self.model.classifier.parameters(), HIDDEN["head's rate"])
+        return self.optimizer
+
+
+def f1_with_hidden_average(prediction):
+    return {"f1": f1_score(prediction.label_ids, prediction.predictions.argmax(-1), average=HIDDEN["average"])}
+
+
+def test_the_fingerprint_names_what_has_changed(tmp_path):
+    def checksums(test=TEST, parts=None, argument=0, attribute=0, **changes):
+        tf.set_seed(1)
+        trainer = maker(tmp_path, parts={"callbacks": [StopAtThirdStep([])]} | (parts or {}), **changes)(1)
+        trainer.args.alpha = argument
+        trainer._alpha = attribute
+        return fingerprint(trainer, test).items()
+
+    def changed(**changes):
+        return [name for name, _ in checksums(**changes) - first]
+
+    first = checksums()
+    assert changed(run_name="another") == []
+    assert changed(learning_rate=0.1) == changed(argument=1) == ["training arguments"]
+    assert changed(attribute=1) == ["trainer"]
+    assert changed(model=partial(build, "bert", hidden_dropout_prob=0.2)) == ["model"]
+    assert changed(parts={"train_dataset": [*TRAIN[:-1], TRAIN[-1] | {"labels": 1}]}) == ["training set"]
+    assert changed(parts={"callbacks": [StopAtThirdStep([0])]}) == ["callbacks"]
+    assert changed(test=TEST[:-1]) == ["test set"]
+
+
+def test_a_replay_sees_the_gradients_the_optimiser_and_the_metric(tmp_path, monkeypatch):
+    def figures():
+        tf.set_seed(1)
+        parts = {"compute_metrics": f1_with_hidden_average}
+        return replay(maker(tmp_path, parts=parts, cls=TrainerWithHiddenSettings, max_steps=1)(1), TEST)
+
+    first = figures()
+    for name, value, first_sign in (
+        ("head's gradient", 0.01, "first gradients"),
+        ("head's rate", 0.02, "first updates"),
+        ("average", "micro", "scoring of f1"),
+    ):
+        with monkeypatch.context() as patch:
+            patch.setitem(HIDDEN, name, value)
+            assert replay_differences(first, figures())[0] == first_sign
+
+
+def test_a_run_with_another_loss_or_other_options_is_not_reused(tmp_path, trained, capsys, monkeypatch):
+    make_trainer = maker(tmp_path, cls=TrainerWithHiddenSettings, max_steps=1)
+    compare = partial(hd.compare, make_trainer, test=TEST[:4], seeds=1, resume=tmp_path / "runs.json")
+    compare()
+    with monkeypatch.context() as patch:
+        patch.setitem(HIDDEN, "smoothing", 0.5)
+        compare()
+    assert capsys.readouterr().err.count("differs in: first losses") == 2
+    compare(every=2)
+    assert len(trained) == 5
+
+
+def test_runs_with_nothing_to_replay_are_kept_and_trained_again(tmp_path, trained):
+    path = shutil.copy(ROOT / "tests/fixtures/format_3/compare.json", tmp_path)
+    before = RunStore(path).read()
+    assert [run.scores["log-loss"].value for run in before] == pytest.approx([1.1293447] * 2)
+    with pytest.warns(UserWarning, match="no losses to replay, so they are trained again"):
+        hd.compare(maker(tmp_path), test=rows(4, 2), seeds=1, resume=path)
+    hd.compare(maker(tmp_path), test=rows(4, 2), seeds=1, resume=path)
+    assert trained == [1, 1]
+    assert RunStore(path).read()[:-2] == before
 
 
 @pytest.mark.parametrize(
@@ -231,6 +353,7 @@ def test_mistakes_are_refused_before_any_training(tmp_path, trained):
     refuses("seeds", seeds=[1, 1])
     refuses("unexpected keyword argument 'sedes'", sedes=2)
     refuses("Choose from accuracy", metric="f1")
+    refuses("Pass greater_is_better", maker(tmp_path, parts={"compute_metrics": lambda _: {"regret": 1.0}}))
     refuses("one data set", test={"test": TEST})
     refuses("empty", test=[])
     refuses("labels", test=[{"input_ids": row["input_ids"]} for row in TEST])
