@@ -39,7 +39,7 @@ def test_the_grid_chooses_on_validation_for_each_seed_and_pays_for_every_member(
     records = {(name, seed): run(0.5, 0.99) for name in GRID_METHODS for seed in (1, 2)}
     records |= {("fixed-0.3", 1): run(0.6, 0.7), ("fixed-0", 2): run(0.6, 0.8)}
     records |= {("level", 1): run(0.1, 0.72), ("level", 2): run(0.1, 0.82)}
-    grid, level = summarise(records, ["grid", "level"], [1, 2], "grid")
+    grid, level = summarise(records, ["grid", "level"], [1, 2], "grid", classification.TASK)
     assert (grid.scores, grid.seconds, level.compute) == ([0.7, 0.8], 10, 0.2)
     assert (level.difference.mean, level.difference.margin) == pytest.approx((0.02, 0), abs=1e-9)
 

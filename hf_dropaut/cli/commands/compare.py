@@ -39,18 +39,17 @@ def main(argv: Sequence[str]) -> None:
 def compare(argv: Sequence[str]) -> Iterator[str]:
     """Yields a line about each run, then the table, and last the verdict."""
     flags = Parser(CompareSettings, "hf-dropaut compare").given(argv)
-    methods, baseline = split_commas(flags.pop("methods", None)), flags.pop("baseline", None)
+    methods = split_commas(flags.pop("methods", None)) or list(METHODS)
+    baseline = flags.pop("baseline", None) or (STOCK if STOCK in methods else methods[0])
     seeds = list(dict.fromkeys(flags.pop("seeds", SEEDS)))
     if not all(0 <= seed < 2**31 for seed in seeds):
         raise DropAutError(f"--seeds: use whole numbers from 0 to {2**31 - 1}.")
     base = settings_from(flags)
     check_comparison(base, flags)
-    base.task = (task := task_of(base)).name
-    methods = methods or list(METHODS)
-    baseline = baseline or (STOCK if STOCK in methods else methods[0])
+    task = task_of(base)
     rivals = [method for method in methods if method != baseline]
-    shown = [name for name in (GRID, STRENGTHS) if name in methods]
-    methods = list(dict.fromkeys([*(member for name in shown for member in SEARCHES[name]), baseline, *methods]))
+    searched = [member for name in (GRID, STRENGTHS) if name in methods for member in SEARCHES[name]]
+    methods = list(dict.fromkeys([*searched, baseline, *methods]))
     if base.output_dir is None:
         raise DropAutError("Say where the comparison should go with --output_dir.")
     folder = Path(base.output_dir if "output_dir" in flags else f"{base.output_dir}-compare")

@@ -3,7 +3,6 @@
 import importlib.util
 import itertools
 import time
-import warnings
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -13,15 +12,13 @@ from accelerate import Accelerator
 from hf_dropaut.errors import DropAutError, TrainingStoppedError
 from hf_dropaut.layers import all_layers
 
-from .. import migrations
-from ..data.files import file_hash
-from ..training.arguments import PATHS, resolved_recipe
 from ..training.defaults import with_defaults
 from ..training.fit import fit, start_accelerator
 from ..training.loop import TrainingLoop
 from ..training.metrics import score
 from ..training.settings import TrainSettings
 from ..training.setup import Setup, build_model, set_up, task_of
+from .identity import changed_settings, check_same_run, hash_files
 from .methods import (
     CONCRETE,
     DEFAULT,
@@ -35,28 +32,36 @@ from .methods import (
     runs_for,
     settings_for,
 )
+from .migrations import continue_settings, warn_of_older_defaults
 from .scoring import score_ways
 from .table import RUNS_FILE, Runs, read_runs, update_runs
 
 
 def run_all(base: TrainSettings, methods: Sequence[str], seeds: Sequence[int], folder: Path) -> Iterator[str]:
     """Do the runs that `folder` lacks, and yield a line about each."""
-    wanted, base = runs_for(methods), replace(base, task=task_of(base).name)
+    wanted = runs_for(methods)
+    base = replace(base, task=task_of(base).name)
     _check(base, wanted)
-    done, pending = read_runs(folder), dict[int, dict[str, TrainSettings]]()
+    done = read_runs(folder)
     if base.overwrite_output_dir:  # each run stays in the table until its successor has finished
         done = {}
-    base = _continuing(base, done)
-    files = _file_hashes(base)
+    base = continue_settings(base, done)
+    files = hash_files(base)
+
+    pending: dict[int, dict[str, TrainSettings]] = {}
+    reused: Runs = {}
     for seed, name in itertools.product(seeds, wanted):
         settings = replace(settings_for(name, base), seed=seed)
-        if run := done.get((name, seed)):
-            earlier = migrations.recipe(run["settings"])
-            _check_same(f"{name}, seed {seed}, in {folder / RUNS_FILE}", earlier, _identity(settings))
-            _check_same_files(f"{name}, seed {seed}, in {folder / RUNS_FILE}", run.get("files", {}), files)
-        if not run or wanted[name] - run["scores"].keys():
+        run = done.get((name, seed))
+        if run:
+            check_same_run(f"{name}, seed {seed}, in {folder / RUNS_FILE}", run, settings, files)
+        if run and wanted[name] <= run["scores"].keys():
+            reused[name, seed] = run
+        else:
             pending.setdefault(seed, {})[name] = settings
-    _warn_of_older_defaults(done, pending, seeds)
+    if pending:
+        warn_of_older_defaults(reused)
+
     accelerator = start_accelerator(folder, base.mixed_precision)
     if accelerator.num_processes > 1:
         raise DropAutError("compare runs in one process. To use several devices, start it once for each of --seeds.")
@@ -64,53 +69,28 @@ def run_all(base: TrainSettings, methods: Sequence[str], seeds: Sequence[int], f
         setup = set_up(replace(base, seed=seed))
         for name, settings in runs.items():
             ways = wanted[name] | set(done.get((name, seed), {}).get("scores", ()))
-            identity = _identity(settings)
+            identity = {"settings": changed_settings(settings), "files": files}
             if name in SEARCHES[OPTUNA]:
-                settings = _trial(name, settings, setup, read_runs(folder))
+                settings = _settings_of_trial(name, settings, setup, read_runs(folder))
             try:
                 run = run_one(accelerator, setup, settings, ways, method=name)
             except TrainingStoppedError as error:
                 raise TrainingStoppedError(f"{name}, seed {seed}: {error} Finished runs are kept.") from None
-            run |= {"settings": identity, "files": files, "kinds": " ".join(settings.kinds or ())}
-            update_runs(folder, {(name, seed): run})
+            update_runs(folder, {(name, seed): run | identity | {"kinds": " ".join(settings.kinds or ())}})
             task = setup.data.task
             figure = format(run["scores"][UNIFORM]["validation"][task.headline], task.metrics[task.headline].style)
             yield f"{name}, seed {seed}: {figure} on validation"
 
 
-def _continuing(base: TrainSettings, done: Runs) -> TrainSettings:
-    """`base` with the defaults that the finished runs had, and their variant and kinds if an earlier rule steered."""
-    for run in done.values():
-        base = base.continuing(
-            {name: value for name, value in migrations.UNSTORED.items() if name not in run["settings"]}
-        )
-    earlier = {name: run["settings"] for (name, _), run in done.items() if migrations.GAIN in run["settings"]}
-    if not earlier:
-        return base
-    warnings.warn("An earlier rule steered the finished runs. For today's alone, use a new folder.", stacklevel=2)
-    return base.continuing(earlier.get(DEFAULT) or {"kinds": next(iter(earlier.values())).get("kinds")})
-
-
-def _warn_of_older_defaults(done: Runs, pending: dict[int, dict[str, TrainSettings]], seeds: Sequence[int]) -> None:
-    """Runs without scores by groups of rows date from before the default ended with a temperature."""
-    kept = [seed for seed in seeds if (DEFAULT, seed) in done and DEFAULT not in pending.get(seed, {})]
-    if pending and any(not done[DEFAULT, seed]["scores"][UNIFORM].get("without_group") for seed in kept):
-        warnings.warn(
-            "An earlier release made the finished runs of `default`, with its own rule and no temperature. "
-            "For today's alone, use a new folder.",
-            stacklevel=2,
-        )
-
-
-def _trial(name: str, settings: TrainSettings, setup: Setup, done: Runs) -> TrainSettings:
+def _settings_of_trial(name: str, settings: TrainSettings, setup: Setup, done: Runs) -> TrainSettings:
     from .search import next_rates
 
-    max_rates = {layer.kind: layer.max_rate for layer in all_layers(build_model(setup, settings.dropaut())).values()}
-    before = (done[earlier, settings.seed] for earlier in SEARCHES[OPTUNA][: SEARCHES[OPTUNA].index(name)])
-    merits = [setup.data.task.merit(run["scores"][UNIFORM]["validation"])[0] for run in before]
-    return replace(
-        settings, kinds=[f"{kind}={rate}" for kind, rate in next_rates(max_rates, merits, settings.seed).items()]
-    )
+    layers = all_layers(build_model(setup, settings.dropaut())).values()
+    earlier_trials = SEARCHES[OPTUNA][: SEARCHES[OPTUNA].index(name)]
+    scores = [done[trial, settings.seed]["scores"][UNIFORM]["validation"] for trial in earlier_trials]
+    merits = [setup.data.task.merit(validation)[0] for validation in scores]
+    rates = next_rates({layer.kind: layer.max_rate for layer in layers}, merits, settings.seed)
+    return replace(settings, kinds=[f"{kind}={rate}" for kind, rate in rates.items()])
 
 
 def run_one(
@@ -166,34 +146,3 @@ def _check(base: TrainSettings, wanted: dict[str, set[str]]) -> None:
     for method, package in ((CONCRETE, "concretedropout"), (OPTUNA, "optuna")):
         if members(method)[0] in wanted and importlib.util.find_spec(package) is None:
             raise DropAutError(f"The method {method} needs another package: pip install {package}.")
-
-
-def _identity(settings: TrainSettings) -> dict[str, Any]:
-    """The settings that differ from the defaults. Paths count by their last part, so a folder of runs can move."""
-    defaults = resolved_recipe(TrainSettings(task="classification")) | migrations.UNSTORED
-    recipe = resolved_recipe(settings)
-    changed = {name: value for name, value in recipe.items() if value != defaults[name] or name == "variant"}
-    return changed | {name: Path(changed[name]).name for name in PATHS if name in changed}
-
-
-def _file_hashes(settings: TrainSettings) -> dict[str, str]:
-    paths = {name: Path(getattr(settings, name)) for name in PATHS if getattr(settings, name)}
-    return {name: file_hash(path) for name, path in paths.items() if path.is_file()}
-
-
-def _check_same_files(run: str, then: dict[str, str], now: dict[str, str]) -> None:
-    for name in sorted(then.keys() & now.keys()):
-        if then[name] != now[name]:
-            raise DropAutError(
-                f"--{name} has changed since the run {run}. "
-                "Use the file as it was, another --output_dir, or --overwrite_output_dir."
-            )
-
-
-def _check_same(run: str, then: dict[str, Any], now: dict[str, Any]) -> None:
-    for key in sorted(then | now):
-        if then.get(key) != now.get(key):
-            raise DropAutError(
-                f"{run} was run with --{key} {then.get(key, 'at its default')}. "
-                "Use the same flags, another --output_dir, or --overwrite_output_dir."
-            )

@@ -5,16 +5,16 @@ from dataclasses import dataclass
 from statistics import fmean, stdev
 from typing import Any
 
-from hf_dropaut.comparison import Change, Difference, Score, Verdict
-from hf_dropaut.comparison.verdict import LOG_LOSS
+from hf_dropaut.comparison import Change, Difference, Estimate, Verdict
+from hf_dropaut.comparison.metrics import LOG_LOSS
 
-from ..tasks import Task, classification
+from ..tasks import Task
 from .methods import DEFAULT, members, parse
 from .table import Runs
 
 
 @dataclass(frozen=True)
-class Row:
+class MethodSummary:
     """Test figures at the best epoch, as means over the seeds.
 
     `scores` has each seed's value of the task's headline metric, and `last_scores` the same at the last epoch, where
@@ -35,67 +35,75 @@ class Row:
     compute: float
 
 
-def _chosen_run(runs: Runs, method: str, seed: int, task: Task) -> dict[str, Any]:
-    return max(_member_runs(runs, method, seed), key=lambda run: task.merit(run["validation"]))
+class _MethodRuns:
+    """One method's runs. A search chooses its member for each seed on validation data, and pays for them all."""
 
+    def __init__(self, runs: Runs, method: str, seeds: Sequence[int], task: Task) -> None:
+        training, inference = parse(method)
+        self.task = task
+        self.by_seed: list[list[dict[str, Any]]] = [
+            [runs[name, seed] | runs[name, seed]["scores"][inference] for name in members(training)] for seed in seeds
+        ]
+        self.chosen = self._choose("validation")
 
-def _member_runs(runs: Runs, method: str, seed: int) -> list[dict[str, Any]]:
-    training, inference = parse(method)
-    return [runs[name, seed] | runs[name, seed]["scores"][inference] for name in members(training)]
+    def estimates(self, metric: str) -> list[Estimate]:
+        return [
+            Estimate(run["test"][metric], tuple(run.get("without_group", {}).get(metric, ()))) for run in self.chosen
+        ]
 
+    def mean(self, metric: str) -> float:
+        return fmean(run["test"][metric] for run in self.chosen)
 
-def _scores(runs: Runs, method: str, seeds: Sequence[int], task: Task, metric: str) -> list[Score]:
-    """A run of an earlier release has no scores by groups of rows."""
-    chosen = (_chosen_run(runs, method, seed, task) for seed in seeds)
-    return [Score(run["test"][metric], tuple(run.get("without_group", {}).get(metric, ()))) for run in chosen]
+    def last_scores(self) -> list[float]:
+        """Return the headline at the last epoch, for which a search chooses anew. Empty if a run lacks it."""
+        if not all(run.get("last_test") for runs in self.by_seed for run in runs):
+            return []
+        return [run["last_test"][self.task.headline] for run in self._choose("last_validation")]
 
+    def costs(self, name: str = "seconds") -> list[float]:
+        return [sum(run.get(name, 0.0) for run in runs) for runs in self.by_seed]
 
-def outcome(runs: Runs, method: str, seed: int, task: Task = classification.TASK) -> dict[str, Any]:
-    """One seed's test figures. A search chooses its member on validation data, and anew for the last epoch."""
-    found = _member_runs(runs, method, seed)
-    best = _chosen_run(runs, method, seed, task)
-    figures = best["test"] | {"drop_rate": best["drop_rate"]}
-    if all(run.get("last_test") for run in found):
-        figures["last"] = max(found, key=lambda run: task.merit(run["last_validation"]))["last_test"][task.headline]
-    return figures | {name: sum(run.get(name, 0.0) for run in found) for name in ("seconds", "cpu_seconds")}
+    def _choose(self, split: str) -> list[dict[str, Any]]:
+        return [max(runs, key=lambda run: self.task.merit(run[split])) for runs in self.by_seed]
 
 
 def summarise(
-    runs: Runs, methods: Sequence[str], seeds: Sequence[int], baseline: str, task: Task = classification.TASK
-) -> list[Row]:
-    reference = [outcome(runs, baseline, seed, task) for seed in seeds]
-    before = _scores(runs, baseline, seeds, task, task.headline)
-    rows = []
+    runs: Runs, methods: Sequence[str], seeds: Sequence[int], baseline: str, task: Task
+) -> list[MethodSummary]:
+    reference = _MethodRuns(runs, baseline, seeds, task)
+    summaries = []
     for method in methods:
-        outcomes = [outcome(runs, method, seed, task) for seed in seeds]
-        means = {name: fmean(one[name] for one in outcomes) for name in set.intersection(*map(set, outcomes))}
-        scores = [one[task.headline] for one in outcomes]
-        rows.append(
-            Row(
-                method=method,
-                scores=scores,
-                score=means[task.headline],
-                deviation=stdev(scores) if len(seeds) > 1 else None,
-                difference=Difference.between(before, _scores(runs, method, seeds, task, task.headline)),
-                last_scores=[one["last"] for one in outcomes] if "last" in means else [],
-                log_loss=means[task.loss_metric],
-                calibration_error=means.get("calibration_error"),
-                compute=means["seconds"] / fmean(one["seconds"] for one in reference),
-                **{name: means[name] for name in ("drop_rate", "seconds", "cpu_seconds")},
-            )
+        own = _MethodRuns(runs, method, seeds, task)
+        scores = [run["test"][task.headline] for run in own.chosen]
+        has_calibration_error = all("calibration_error" in run["test"] for run in own.chosen)
+        summary = MethodSummary(
+            method=method,
+            scores=scores,
+            score=fmean(scores),
+            deviation=stdev(scores) if len(seeds) > 1 else None,
+            difference=Difference.between(reference.estimates(task.headline), own.estimates(task.headline)),
+            last_scores=own.last_scores(),
+            log_loss=own.mean(task.loss_metric),
+            calibration_error=own.mean("calibration_error") if has_calibration_error else None,
+            drop_rate=fmean(run["drop_rate"] for run in own.chosen),
+            seconds=fmean(own.costs()),
+            cpu_seconds=fmean(own.costs("cpu_seconds")),
+            compute=fmean(own.costs()) / fmean(reference.costs()),
         )
-    return rows
+        summaries.append(summary)
+    return summaries
 
 
-def verdict(runs: Runs, method: str, seeds: Sequence[int], baseline: str, task: Task) -> Verdict:
-    """`method` against `baseline`, as `hd.compare` says it."""
+def verdict(
+    runs: Runs, method: str, seeds: Sequence[int], baseline: str, task: Task, *, weighs_time: bool = False
+) -> Verdict:
+    """Judge `method` against `baseline`, as `hd.compare` does."""
+    before = _MethodRuns(runs, baseline, seeds, task)
+    after = _MethodRuns(runs, method, seeds, task)
 
     def change(metric: str, name: str) -> Change:
-        before, after = (_scores(runs, one, seeds, task, metric) for one in (baseline, method))
-        return Change.of(name, before, after, greater_is_better=task.metrics[metric].higher_is_better)
-
-    def seconds(one: str) -> float:
-        return fmean(outcome(runs, one, seed, task)["seconds"] for seed in seeds)
+        is_greater_better = task.metrics[metric].higher_is_better
+        return Change.of(name, before.estimates(metric), after.estimates(metric), greater_is_better=is_greater_better)
 
     # A perplexity and an RMSE are the loss in other units.
     has_own_loss = task.loss_metric == "log_loss" and task.metrics[task.headline].higher_is_better
@@ -103,7 +111,7 @@ def verdict(runs: Runs, method: str, seeds: Sequence[int], baseline: str, task: 
         metric=change(task.headline, task.headline),
         log_loss=change(task.loss_metric, LOG_LOSS) if has_own_loss else None,
         seeds=tuple(seeds),
-        stock_seconds=seconds(baseline),
-        steered_seconds=seconds(method),
+        time=Change.of_seconds(before.costs(), after.costs()),
+        weighs_time=weighs_time,
         subject="Steering" if method == DEFAULT else method,
     )
