@@ -8,13 +8,12 @@ from statistics import fmean, stdev
 from matplotlib.axes import Axes
 
 from hf_dropaut.cli.comparison.methods import DEFAULT, GRID, STRENGTHS
-from hf_dropaut.cli.comparison.report import points
-from hf_dropaut.cli.comparison.summary import Row, summarise
+from hf_dropaut.cli.comparison.summary import MethodSummary, summarise
 from hf_dropaut.cli.comparison.table import read_runs
 from hf_dropaut.cli.reporting.plots import figure_axes
 from hf_dropaut.cli.tasks import task_named
 from hf_dropaut.comparison import Difference
-from pretrained_tables import print_pretrained_tables, print_table
+from pretrained_tables import interval, print_pretrained_tables, print_table
 
 ROOT = Path(__file__).parent.parent
 IMAGES = ("mlp-noisy", "mlp-narrow", "vit", "vit-long", "cnn")
@@ -23,20 +22,20 @@ LANGUAGE_MODEL = "lm"
 FIXED = "fixed-0.1"
 SEEDS = range(11, 16)
 EPOCHS = ("best", "last")
-Results = dict[str, dict[str, Row]]  # by task and by method
+Results = dict[str, dict[str, MethodSummary]]  # by task and by method
 
 
-def rows_of(name: str, methods: Sequence[str]) -> dict[str, Row]:
+def rows_of(name: str, methods: Sequence[str]) -> dict[str, MethodSummary]:
     task = task_named("causal-lm" if name == LANGUAGE_MODEL else "classification")
     rows = summarise(read_runs(ROOT / "benchmarks" / name), methods, SEEDS, methods[0], task)
     return {row.method: row for row in rows}
 
 
-def scores(row: Row, epoch: str) -> list[float]:
+def scores(row: MethodSummary, epoch: str) -> list[float]:
     return row.scores if epoch == "best" else row.last_scores
 
 
-def gains(name: str, rows: dict[str, Row], rival: str, epoch: str) -> list[float]:
+def gains(name: str, rows: dict[str, MethodSummary], rival: str, epoch: str) -> list[float]:
     """By seed: the default's accuracy minus the rival's, or the relative change in perplexity."""
     pairs = zip(scores(rows[DEFAULT], epoch), scores(rows[rival], epoch), strict=True)
     return [ours / theirs - 1 if name == LANGUAGE_MODEL else ours - theirs for ours, theirs in pairs]
@@ -46,10 +45,10 @@ def mean_gain(results: Results, names: Sequence[str], rival: str, epoch: str) ->
     """Averaged over the tasks for each seed, so the interval is over seeds."""
     by_task = (gains(name, results[name], rival, epoch) for name in names)
     unit = "%" if LANGUAGE_MODEL in names else ""
-    return points(Difference.of([fmean(seed) for seed in zip(*by_task, strict=True)])) + unit
+    return interval([100 * fmean(seed) for seed in zip(*by_task, strict=True)]) + unit
 
 
-def shown(name: str, row: Row) -> str:
+def shown(name: str, row: MethodSummary) -> str:
     values = [score * (1 if name == LANGUAGE_MODEL else 100) for score in row.scores]
     return f"{fmean(values):.2f} ({stdev(values):.2f})"
 
@@ -92,7 +91,7 @@ def draw(axes: Axes, results: Results) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--pretrained", type=Path, default=ROOT / "benchmarks" / "pretrained" / "runs.csv")
+    parser.add_argument("--pretrained", type=Path, default=ROOT / "benchmarks" / "pretrained", help="a folder of runs")
     print_pretrained_tables(parser.parse_args().pretrained)
     results = {name: rows_of(name, (GRID, FIXED, DEFAULT)) for name in (*CLASSIFIERS, LANGUAGE_MODEL)}
     print_against_fixed_rates(results)

@@ -1,57 +1,75 @@
-"""What a user might do in place of the one line: a grid over dropout, the best epoch, or NEFTune."""
+"""The head start's rival: the best stock run that a search on validation data finds, short and at convergence."""
 
-import time
-from typing import Any
+from collections.abc import Callable
+from dataclasses import replace
 
-import transformers as tf
-from torch import Tensor, nn
+from pretrained_runs import SEEDS, Figures, Trial
+from pretrained_tasks import IMAGES, TASKS
 
-from pretrained_scores import predict, score
-from pretrained_tasks import ANSWERS, IMAGES, Prepared, Task
+Train = Callable[[Trial], Figures]
+Pairs = list[tuple[Figures, Figures]]  # for each seed, the stock run and the steered one
 
-STOCK = "stock"
-STEERED = "steered"
-GRID = "grid"
-NEFTUNE = "neftune"
-METHODS = (STOCK, STEERED, GRID, NEFTUNE)
-GRID_RATES = (0.0, 0.1, 0.2, 0.3)
-GRID_PREFIX = "dropout-"
-NEFTUNE_ALPHA = 5.0  # the smallest in Jain et al. 2023
+RIVAL_TASKS = ("banking77", "wnut17", "cifar100")
+EXTRA_STEPS = 1.2  # make up for the time that the one line takes
+LEAST_RISE = 0.5  # points of validation score, from a run of twice the length
 
 
-def members(method: str, task: Task) -> list[str]:
-    """The runs that a method makes of a task. The stock run stands for the grid's rate that the model came with."""
-    if method == GRID:
-        own_rate = 0.0 if task.form in (IMAGES, ANSWERS) else 0.1
-        return [f"{GRID_PREFIX}{rate}" for rate in GRID_RATES if rate != own_rate]
-    return [] if method == NEFTUNE and task.form != ANSWERS else [method]
+def tune_short_run(task: str, train: Train) -> Trial:
+    """Change one setting at a time on the first seed, and keep each change that raises the validation score."""
+    usual = Trial.usual(task)
+    best = replace(usual, epochs=round(EXTRA_STEPS * usual.epochs, 1))
+    best = _better(train, best, replace(best, head_rate=_times(10, best.learning_rate)))
+    best = _tune_dropout(best, train)
+    if best.head_rate is not None:
+        best = _better(train, best, replace(best, head_rate=_times(3, best.head_rate)))
+    slower = _better(train, best, replace(best, learning_rate=_times(0.3, best.learning_rate)))
+    if slower != best:
+        return slower
+    return _better(train, best, replace(best, learning_rate=_times(3, best.learning_rate)))
 
 
-def set_dropout(model: nn.Module, method: str) -> None:
-    for module in model.modules() if method.startswith(GRID_PREFIX) else ():
-        if isinstance(module, nn.Dropout):
-            module.p = float(method.removeprefix(GRID_PREFIX))
+def tune_long_run(task: str, train: Train) -> Trial:
+    """Tune again at twice the length, and then double the length until the validation score stops rising."""
+    best = replace(tune_short_run(task, train), epochs=2 * TASKS[task].epochs)
+    best = _tune_dropout(best, train)
+    best = _better(train, best, replace(best, learning_rate=_times(0.3, best.learning_rate)))
+    while True:
+        longer = replace(best, epochs=2 * best.epochs)
+        if _better(train, best, longer, margin=LEAST_RISE) == best:
+            return best
+        best = longer
 
 
-class BestEpoch(tf.TrainerCallback):
-    """Keep the weights of the epoch with the best validation score, and count the time that this takes."""
+def tune_steered_run(task: str, train: Train) -> Trial:
+    """Add the one line to the best short run, with or without the head's own learning rate."""
+    best = replace(tune_short_run(task, train), steered=True, epochs=TASKS[task].epochs)
+    return _better(train, best, replace(best, head_rate=None))
 
-    def __init__(self, prepared: Prepared, form: str) -> None:
-        self.prepared = prepared
-        self.form = form
-        self.scores: list[float] = []
-        self.weights: dict[str, Tensor] = {}
-        self.cpu_seconds = 0.0
-        self.seconds = 0.0
 
-    @property
-    def score(self) -> float:
-        return min(self.scores) if self.form == ANSWERS else max(self.scores)
+def at_equal_time(task: str, train: Train) -> tuple[Trial, Trial]:
+    return tune_short_run(task, train), tune_steered_run(task, train)
 
-    def on_epoch_end(self, *_: Any, **__: Any) -> None:
-        cpu_start, start = time.process_time(), time.monotonic()
-        self.scores.append(score(predict(self.prepared, self.prepared.validation, self.form), self.form))
-        if self.scores[-1] == self.score:
-            self.weights = {name: tensor.clone() for name, tensor in self.prepared.model.state_dict().items()}
-        self.cpu_seconds += time.process_time() - cpu_start
-        self.seconds += time.monotonic() - start
+
+def at_convergence(task: str, train: Train) -> tuple[Trial, Trial]:
+    stock = tune_long_run(task, train)
+    return stock, replace(stock, steered=True, head_rate=tune_steered_run(task, train).head_rate)
+
+
+def on_every_seed(stock: Trial, steered: Trial, train: Train) -> Pairs:
+    return [(train(replace(stock, seed=seed)), train(replace(steered, seed=seed))) for seed in SEEDS]
+
+
+def _tune_dropout(best: Trial, train: Train) -> Trial:
+    if TASKS[best.task].form == IMAGES:  # a ViT comes with none
+        return best
+    return _better(train, best, replace(best, dropout=not best.dropout))
+
+
+def _better(train: Train, best: Trial, other: Trial, margin: float = 0.0) -> Trial:
+    to_beat = train(best)["best_validation"] + margin
+    return other if train(other)["best_validation"] > to_beat else best
+
+
+def _times(factor: float, rate: float) -> float:
+    """Multiply a learning rate, and round it to one digit."""
+    return float(f"{factor * rate:.0e}")

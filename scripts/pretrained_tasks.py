@@ -6,7 +6,7 @@ This needs only torch, transformers, peft, timm and pyarrow. The data are Parque
 import io
 import random
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -26,16 +26,8 @@ MINILM_6 = "sentence-transformers/all-MiniLM-L6-v2"
 RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 VIT = "timm/vit_tiny_patch16_224.augreg_in21k_ft_in1k"
 PYTHIA = "EleutherAI/pythia-14m"
-BASE_MODELS = {
-    MINILM: "google-bert/bert-base-uncased",
-    MINILM_6: "FacebookAI/roberta-base",
-    RERANKER: "google-bert/bert-base-uncased",
-    VIT: "timm/vit_base_patch16_224.augreg2_in21k_ft_in1k",
-    PYTHIA: "openai-community/gpt2",
-}
 CLASSES, VALUES, TAGS, IMAGES, ANSWERS = "classes", "values", "tags", "images", "answers"
 IGNORED = -100
-ALL_ROWS = 10**9
 
 
 @dataclass(frozen=True)
@@ -53,21 +45,6 @@ class Task:
     batch_size: int = 16
     validation_rows: int = 500
     test_rows: int = 1500
-    trains_embeddings: bool = False
-
-    def at_base_size(self) -> "Task":
-        """For a GPU: a larger model at its usual learning rate, on all the rows unless few are the point."""
-        is_few = self.epochs >= 10
-        return replace(
-            self,
-            model=BASE_MODELS[self.model],
-            rows=self.rows if is_few else ALL_ROWS,
-            learning_rate={IMAGES: 1e-4, ANSWERS: 5e-4}.get(self.form, 3e-5),
-            size={IMAGES: 224, ANSWERS: 320}.get(self.form, 128),
-            batch_size=self.batch_size if is_few else 32,
-            test_rows=ALL_ROWS,
-            trains_embeddings=True,
-        )
 
 
 PAIR = ("sentence1", "sentence2")
@@ -181,7 +158,7 @@ def _build(task: Task, rows: list[Row]) -> tuple[nn.Module, Callable[[list[Row]]
             task.model, num_labels=outputs, ignore_mismatched_sizes=True
         )
         collator, encode = tf.DataCollatorWithPadding(tokenizer), encode_text
-    model.get_input_embeddings().requires_grad_(task.trains_embeddings)
+    model.get_input_embeddings().requires_grad_(False)
     return model, collator, encode
 
 
