@@ -29,7 +29,10 @@ class CannotFoldError(DropAutError):
 
 @torch.no_grad()
 def export_plain(model: Model) -> Model:
-    """A copy of `model` in its stock class, without AD networks. It predicts the same, and loads anywhere."""
+    """A copy of `model` in its stock class, without AD networks. It loads anywhere.
+
+    It predicts the same, except that it reads all tokens where `model` skips some.
+    """
     if hasattr(model, "merge_and_unload"):
         raise DropAutError("This model has PEFT adapters. Call export_plain(model.merge_and_unload()).")
     for name, layer in named_layers(model).items():

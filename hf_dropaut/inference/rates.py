@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from ..batches import eval_mode, run, unwrap
 from ..layers import AutoDropout, all_layers, named_layers
+from ..skipping import all_tokens
 
 
 def drop_rates(model: nn.Module, batch: Any = None) -> dict[str, float]:
@@ -43,7 +44,7 @@ def unit_statistics(model: nn.Module, batch: Any) -> tuple[dict[str, Tensor], di
         rates[name], activations[name] = values.reshape(-1, layer.width, 2).mean(0).cpu().unbind(-1)
 
     layers = named_layers(model, required=True)
-    with torch.no_grad(), eval_mode(model), ExitStack() as hooks:
+    with torch.no_grad(), eval_mode(model), all_tokens(model), ExitStack() as hooks:
         for name, layer in layers.items():
             hooks.enter_context(layer.register_forward_pre_hook(partial(record, name)))
         run(model, batch)

@@ -16,6 +16,7 @@ MODES = ("steered", "paper")
 SCALINGS = ("train", "test")
 
 MAX_STEERED_RATE = 0.8
+MAX_SKIPPED_SHARE = 0.8
 
 KindsChoice = str | Sequence[str] | Mapping[str, float | None]
 
@@ -51,6 +52,8 @@ class DropAutConfig:
             "test" multiplies by the input-dependent keep rate at inference.
         mode: "steered", or "paper" for the DropAut paper's equations as written.
         sites: Site names or globs, such as "blocks.*.mlp". None takes them all.
+        skip_tokens: Add AD networks that learn which tokens a classifier need not compute. True, or the share of the
+            blocks' work to skip.
     """
 
     variant: str = DEFAULT_VARIANT
@@ -62,6 +65,7 @@ class DropAutConfig:
     scaling: str = "train"
     mode: str = "steered"
     sites: Sequence[str] | None = None
+    skip_tokens: bool | float = False
 
     @classmethod
     def paper(cls, variant: str = "bottleneck", **options: Any) -> Self:
@@ -89,6 +93,7 @@ class DropAutConfig:
             object.__setattr__(self, "kinds", checked_kinds(self.kinds))
         if self.sites is not None:
             object.__setattr__(self, "sites", checked_patterns(self.sites))
+        object.__setattr__(self, "skip_tokens", checked_skip_tokens(self.skip_tokens))
         if self.rate is not None:
             object.__setattr__(self, "rate", self._checked_rate(self.rate))
 
@@ -140,6 +145,17 @@ def checked_patterns(sites: str | Sequence[str]) -> tuple[str, ...]:
     if not patterns or not all(isinstance(pattern, str) for pattern in patterns):
         raise DropAutError(f"sites={sites!r}: give names or globs such as ['head', 'blocks.*.mlp'], or None.")
     return patterns
+
+
+def checked_skip_tokens(skip_tokens: Any) -> bool | float:
+    if isinstance(skip_tokens, bool):
+        return skip_tokens
+    if not (isinstance(skip_tokens, Real) and 0 < float(skip_tokens) <= MAX_SKIPPED_SHARE):
+        raise DropAutError(
+            f"skip_tokens={skip_tokens!r}: use True, False, or the share of the work to skip, "
+            f"above 0 and up to {MAX_SKIPPED_SHARE}."
+        )
+    return float(skip_tokens)
 
 
 def _checked_range(constraint: Any) -> tuple[float, float]:

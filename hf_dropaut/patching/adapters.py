@@ -34,6 +34,16 @@ class SitesInAdapters:
         del vars(self)["peft_config"]
 
 
+def save_sites_with_active_adapter(model: nn.Module) -> None:
+    """Do the same for a module that is added after PEFT has wrapped the model, also to an adapter that was loaded."""
+    holders = [module for module in model.modules() if vars(module).get("peft_config")]
+    if holders:
+        from .adapter_wrappers import active_adapters, save_sites_with
+
+        base: Any = holders[-1]  # PEFT's own wrappers hold the configs too
+        save_sites_with(base, base.peft_config, first=active_adapters(base))
+
+
 def save_sites_with_prompts(model: nn.Module) -> None:
     """Do the same under prompt learning, where PEFT hands the base model nothing."""
     for module in model.modules():

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.module_tracker import ModuleTracker
 
+from .. import skipping
 from ..errors import DropAutError
 from ..layers import AutoDropout, LevelDropout, build_layer
 from ..layers.config import DropAutConfig, checked_kinds
@@ -61,7 +62,8 @@ def slot_of(kind: str) -> str:
 
 
 def slots() -> list[str]:
-    return list(map(slot_of, KINDS))
+    """The names of all the child modules that patching adds."""
+    return [*map(slot_of, KINDS), skipping.SLOT]
 
 
 def layer_path(site: Site) -> str:
@@ -195,7 +197,8 @@ def _place(model: nn.Module, site: Site, layer: nn.Module) -> None:
 
 
 def uninstall(model: nn.Module) -> None:
-    """Remove all that `install` added."""
+    """Remove all that `install` added, and any token-skipping networks."""
+    skipping.detach(model)
     for module in list(model.modules()):
         for slot in dict(module.named_children()).keys() & slots():
             delattr(module, slot)

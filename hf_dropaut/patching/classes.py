@@ -122,7 +122,8 @@ def patched_copy(config: Any, record: Record) -> Any:
 
 def become_patched(model: Any, record: Record) -> None:
     """Swap the model's class and config in place. The old config is left alone, since other models may share it."""
-    old, new = model.config, patched_copy(model.config, record)
+    old = model.config
+    new = patched_copy(old, record)
     for module in model.modules():
         if vars(module).get("config") is old:
             module.config = new

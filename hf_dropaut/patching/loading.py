@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import nn
 
+from .. import skipping
 from ..errors import DropAutError, first_few
 from ..layers import AutoDropout, LevelDropout
 from ..layers.config import DropAutConfig
@@ -17,13 +18,14 @@ from .attach import SLOT, slot_of
 from .configs import came_with_checkpoint, read_record
 from .given_rates import obey_given_rates
 
-_HEAD_DEPENDENT = ("pooler", "mask_token", slot_of(TOKEN))  # backbone tensors that differ by task head
+_HEAD_DEPENDENT = ("pooler", "mask_token", slot_of(TOKEN), skipping.SLOT)  # backbone tensors that differ by task head
 
 
 def finish_loading(model: Any, info: Any) -> None:
     """Check the tensors against a patched checkpoint, or start the sites afresh on a stock one."""
     layers = {path: module for path, module in model.named_modules() if isinstance(module, LevelDropout)}
-    ours = {f"{path}.{name}" for path, layer in layers.items() for name in layer.state_dict()}
+    added = [(path, m) for path, m in model.named_modules() if isinstance(m, LevelDropout | skipping.SkipNetworks)]
+    ours = {f"{path}.{name}" for path, module in added for name in module.state_dict()}
     missing = set(info.missing_keys)
     resized = {key for key, *_ in info.mismatched_keys}
     stray = {key for key in info.unexpected_keys if _has_host(model, key)}
@@ -45,6 +47,8 @@ def finish_loading(model: Any, info: Any) -> None:
         if isinstance(layer, AutoDropout) and not layer.level.is_meta:
             layer.accept_stamp(layer.get_buffer(INFERENCE_STAMP))
     obey_given_rates(model)
+    if (missing or resized) and (networks := skipping.networks_of(model)):  # absent, or fitted to other weights
+        networks.reset_parameters()
     if ours <= missing:
         warn_if_outputs_change(read_record(model.config).settings)
     info.missing_keys -= ours  # new sites on a stock checkpoint are what the user asked for

@@ -8,12 +8,15 @@ from torch import nn
 
 from ..layers import named_layers
 from ..sites.finding import model_sites
+from ..sites.resolve import backbone_path
+from ..skipping import networks_of
 from .adapters import SitesInAdapters
 from .attach import install, uninstall
 from .configs import read_record
 from .given_rates import with_given_rates
 from .loading import finish_loading
 from .record import Record
+from .skipping import install_skipping
 
 building: ContextVar[bool] = ContextVar("building", default=False)  # inside a patched class's constructor
 
@@ -62,13 +65,16 @@ class PatchedModel(SitesInAdapters):
 
 
 def install_recorded(model: Any, *, rewrite: bool = True) -> None:
-    """Add the sites that the config lists and the model lacks, and list them as they are in this model."""
+    """Add the sites and networks that the config lists and the model lacks, and list them as this model has them."""
     record = Record.from_dict(model.config.dropaut, model)
     has_networks = any(layer.has_network for layer in named_layers(model).values())
     if record.settings and record.settings.variant == "level" and has_networks:  # see `add_stored_network`
         record = replace(record, settings=replace(record.settings, variant="dropaut"))
     sites = with_given_rates(model, record.sites_of(model))
     install(model, sites, record.settings)
+    is_perhaps_inner = not (rewrite or backbone_path(model))  # then the classifier around it gets the networks
+    if not is_perhaps_inner:
+        record = install_skipping(model, record)
     if rewrite:
         model.config.dropaut = record.describing(model, sites).to_dict()
 
@@ -77,5 +83,8 @@ def refresh_guards(model: Any) -> None:
     """Record, in the config of each patched model here, whether its stock class would now predict differently."""
     for module in model.modules():
         if isinstance(module, nn.Module) and isinstance(module, PatchedModel):
-            changes = any(layer.adapts_at_inference or layer.scaled for layer in named_layers(module).values())
-            module.config.dropaut = replace(read_record(module.config), changes_inference=changes).to_dict()
+            networks = networks_of(module)
+            scales = any(layer.adapts_at_inference or layer.scaled for layer in named_layers(module).values())
+            skips = networks is not None and networks.skips
+            record = replace(read_record(module.config), changes_inference=scales or skips)
+            module.config.dropaut = replace(record, skipping=networks and networks.plan).to_dict()

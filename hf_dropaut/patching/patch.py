@@ -1,4 +1,4 @@
-"""`patch_model` and `patch_config`."""
+"""`patch_model`, `patch_config`, and `add_skipping` for a model that needs no dropout layers."""
 
 import copy
 from dataclasses import fields, replace
@@ -8,6 +8,7 @@ import torch
 from torch import nn
 from transformers import MODEL_MAPPING, AutoModel, PreTrainedConfig, PreTrainedModel
 
+from .. import skipping
 from ..batches import unwrap
 from ..errors import DropAutError
 from ..layers import all_layers
@@ -19,9 +20,10 @@ from ..sites.finding import required_sites
 from ..sites.resolve import head_names, table_sites
 from ..sites.site import Site, check_kinds, chosen_sites, select, with_roles
 from ..sites.table import ROWS
+from .adapters import save_sites_with_active_adapter
 from .attach import install
 from .classes import become_patched, patched_copy
-from .configs import PatchedConfig
+from .configs import PatchedConfig, read_record
 from .discovery import discover_sites
 from .heads import watch_heads
 from .loading import warn_if_outputs_change
@@ -50,6 +52,8 @@ def patch_model(
     if all_layers(model):
         raise DropAutError("This model is already patched. To patch it differently, start from export_plain(model).")
     _check_unwrapped(model)
+    if settings.skip_tokens:
+        skipping.plan_for(model, settings.skip_tokens)  # which refuses a model before anything is changed
     is_discovered = example_inputs is not None and table_sites(model) is None
     sites = discover_sites(model, example_inputs) if is_discovered else required_sites(model)
     select(sites, settings.sites)
@@ -69,8 +73,20 @@ def patch_model(
     if isinstance(model, PreTrainedModel):
         become_patched(model, _record(settings, discovered=is_discovered).describing(model, sites))
     install(model, sites, settings)
+    if settings.skip_tokens or skipping.networks_of(model):
+        add_skipping(model, settings.skip_tokens)
     watch_heads()
     return model
+
+
+def add_skipping(model: nn.Module, skip_tokens: bool | float) -> skipping.SkipNetworks:
+    """Give a stock, patched or PEFT model token-skipping networks that are saved with it, unless it has some."""
+    networks = skipping.networks_of(model) or skipping.attach(model, skipping.plan_for(model, skip_tokens))
+    classifier = next((module for module in model.modules() if isinstance(module, PreTrainedModel)), None)
+    if classifier is not None:
+        become_patched(classifier, replace(read_record(classifier.config), skipping=networks.plan))
+    save_sites_with_active_adapter(model)
+    return skipping.networks_of(model) or networks  # an adapter has a copy of its own
 
 
 def patch_config(config: Config, settings: DropAutConfig | None = None, **options: Any) -> Config:
@@ -91,7 +107,9 @@ def _settings(settings: DropAutConfig | None, options: dict[str, Any]) -> DropAu
     known = [field.name for field in fields(DropAutConfig)]
     for name in options.keys() - known:
         raise DropAutError(f"{name!r} is not a setting. Choose from {', '.join(known)}.")
-    return replace(settings, **options) if settings and options else settings or DropAutConfig(**options)
+    if settings is None:
+        return DropAutConfig(**options)
+    return replace(settings, **options) if options else settings
 
 
 def _check_unwrapped(model: nn.Module) -> None:

@@ -12,6 +12,7 @@ from ..sites.finding import model_sites, required_sites
 from ..sites.modules import lookup
 from ..sites.resolve import backbone_path, head_names
 from ..sites.site import SCALE_ONLY, Site, numbered, with_roles
+from ..skipping import Plan
 from .migrations import format_1
 
 FORMAT_VERSION = 4
@@ -20,12 +21,13 @@ FORMAT_VERSION = 4
 @dataclass(frozen=True)
 class Record:
     """Attributes:
-    settings: What the model was patched with. None if it only holds scale vectors.
+    settings: What the model was patched with. None if it has only scale vectors or skipping networks.
     sites: Every site of the model. Empty in a config that no model has been built from.
     architecture: The class that the sites are those of, whose backbone's paths start with `prefix`.
     size: The width and the depth that they are those of.
     discovered: Whether they were found by running the model, and not from the table or the conventions.
     changes_inference: Whether the stock class would predict differently from the same weights.
+    skipping: Where its token-skipping networks are, if it has any.
     """
 
     settings: DropAutConfig | None = None
@@ -35,6 +37,7 @@ class Record:
     size: Sequence[int | None] = ()
     discovered: bool = False
     changes_inference: bool = False
+    skipping: Plan | None = None
 
     def describing(self, model: Any, sites: Sequence[Site]) -> Self:
         name, prefix, size = _identity(model)
@@ -43,6 +46,7 @@ class Record:
     def to_dict(self) -> dict[str, Any]:
         defaults = {field.name: field.default for field in fields(Site) if field.name != "kind"}
         saved = {"format_version": FORMAT_VERSION, **asdict(self)}
+        saved["skipping"] = self.skipping and self.skipping.to_dict()
         saved["sites"] = [{k: v for k, v in site.items() if v != defaults.get(k, ...)} for site in saved["sites"]]
         return json.loads(json.dumps(saved))
 
@@ -61,6 +65,7 @@ class Record:
         values = {field.name: saved[field.name] for field in fields(cls) if field.name in saved}
         values["settings"] = values["settings"] and DropAutConfig(**values["settings"])
         values["sites"] = tuple(map(_site_from, values["sites"]))
+        values["skipping"] = values.get("skipping") and Plan.from_dict(values["skipping"])
         record = cls(**values)
         return record.describing(model, record.sites) if record.sites and not record.architecture else record
 

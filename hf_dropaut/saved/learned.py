@@ -99,12 +99,15 @@ class Learned:
         refresh_guards(model)
 
 
-def restore_learned(model: PreTrainedModel, name: str, options: Mapping[str, Any]) -> None:
-    """Give a stock model, which `from_pretrained(name, **options)` loaded, what was learned for its weights."""
+def restore_learned(model: PreTrainedModel, name: str, options: Mapping[str, Any], *, is_whole: bool = True) -> None:
+    """Give a stock model, which `from_pretrained(name, **options)` loaded, what was learned for its weights.
+
+    `is_whole` says that all of its weights came from there, and none is new.
+    """
     if isinstance(model.config, PatchedConfig):
         return
     learned = Learned.beside(name, **{key: options[key] for key in LOCATION_OPTIONS if key in options})
-    if learned and learned.fits(model):
+    if learned and is_whole and learned.fits(model):
         learned.restore(model, options)
     elif learned:
         _warn_of_other_weights(name)
@@ -120,6 +123,7 @@ def read_metadata(path: Path) -> dict[str, Any] | None:
 
 def save_learned(folder: Path, patched: PreTrainedModel, plain: PreTrainedModel, rates: Mapping[str, float]) -> None:
     """Write the file beside `plain`, which `folder` already holds. A site with no measured rate lists its level."""
+    refresh_guards(patched)
     before = patched.state_dict()
     after = plain.state_dict()
     folded = [key for key in after if not torch.equal(before[key], after[key])]

@@ -28,8 +28,8 @@ def load(folder_or_repository: str | os.PathLike[str], **options: Any) -> Any:
         if fetch(name, "adapter_config.json", **location) and not fetch(name, "config.json", **location):
             raise DropAutError(f"{name} is a PEFT adapter. Load its base model, then call PeftModel.from_pretrained.")
         config = AutoConfig.from_pretrained(name, **location)
-        model = _saved_class(name, config).from_pretrained(name, **options)
-    restore_learned(model, name, options)
+        model, info = _saved_class(name, config).from_pretrained(name, **options | {"output_loading_info": True})
+    restore_learned(model, name, options, is_whole=not (info["missing_keys"] or info["mismatched_keys"]))
     return model
 
 
