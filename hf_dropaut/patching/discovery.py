@@ -17,6 +17,7 @@ from ..sites.blocks import find_blocks
 from ..sites.conventions import block_places
 from ..sites.families import entry_places
 from ..sites.modules import CHANNELS_FIRST, CONVOLUTIONS
+from ..sites.replaceable import with_replaceable_rates
 from ..sites.site import HEAD, Site, with_kinds
 from .attach import SLOT
 
@@ -144,12 +145,18 @@ def discover_sites(model: nn.Module, batch: Any) -> list[Site]:
     if classifier is not None and not any(site.head for site in sites):
         path, width = classifier.path, classifier.input.shape[-1]
         sites.append(Site(HEAD, len(sites), path, "input", width, sink=path, head=True, default=False))
-    blocks, paths = find_blocks(model), [site.path for site in sites if site.default]
-    bare = tuple(f"{block}." for block in blocks if not any(f"{path}.".startswith(f"{block}.") for path in paths))
-    # Where dropout is functional there was nothing to see, and the conventions decide.
-    unseen = [replace(site, optional=True) for site in block_places(model, blocks) if f"{site.path}.".startswith(bare)]
     is_from_a_library = "pretrained_cfg" in vars(model) or hasattr(model, "config")
-    return with_kinds([*entry_places(model), *(unseen if is_from_a_library else ()), *sites])
+    unseen = _unseen_places(model, sites) if is_from_a_library else []
+    return with_kinds([*entry_places(model), *unseen, *sites])
+
+
+def _unseen_places(model: nn.Module, seen: Sequence[Site]) -> list[Site]:
+    """Where dropout is functional there was nothing to see, and the conventions decide."""
+    blocks = find_blocks(model)
+    paths = [f"{site.path}." for site in seen if site.default]
+    bare = tuple(f"{block}." for block in blocks if not any(path.startswith(f"{block}.") for path in paths))
+    places = with_replaceable_rates(model, list(block_places(model, blocks)))
+    return [replace(site, optional=True) for site in places if f"{site.path}.".startswith(bare)]
 
 
 def _watch(model: nn.Module, batch: Any) -> _Trace:

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from ..layers import all_layers
-from ..sites.finding import model_sites
+from ..sites.finding import patchable_sites
 from ..sites.layers import stock_rate
 from ..sites.site import Site
 from .configs import changed_rate_fields, forget_changes, forget_patch
@@ -24,7 +24,7 @@ def with_given_rates(model: Any, sites: Sequence[Site]) -> list[Site]:
     """Mark each site whose rate was given, and point it at today's dropout: some is only built above a rate of 0."""
     if not changed_rate_fields(model.config):
         return list(sites)
-    present = {site.name: site for site in model_sites(model) if site.stock_rates}
+    present = {site.name: site for site in patchable_sites(model) if site.stock_rates}
     sites = [_held_as(site, present.get(site.name, site)) for site in sites]
     given = _sites_given_a_rate(model, sites)
     return [replace(site, follows_config=True) if site.name in given else site for site in sites]

@@ -8,7 +8,7 @@ from typing import Any, Self
 from ..errors import DropAutError
 from ..layers.config import DropAutConfig
 from ..sites.families import family_of
-from ..sites.finding import model_sites, required_sites
+from ..sites.finding import patchable_sites, required_sites
 from ..sites.modules import lookup
 from ..sites.resolve import backbone_path, head_names
 from ..sites.site import SCALE_ONLY, Site, numbered, with_roles
@@ -79,7 +79,7 @@ class Record:
         if name != self.architecture:
             heads = [] if self.discovered else [*head_names(model), "embeddings.token"]  # these differ by task
             moved = (site.moved(self.prefix, prefix) for site in sites if site.name not in heads)
-            added = [site for site in model_sites(model) if site.name in heads]
+            added = [site for site in patchable_sites(model) if site.name in heads]
             sites = [*filter(None, moved), *with_roles(added, self.settings, family_of(model), scale_sites)]
         sites.sort(key=lambda site: site.place != "embedding")
         return numbered(site for site in sites if lookup(model, site.path) is not None)

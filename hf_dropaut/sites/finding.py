@@ -10,6 +10,7 @@ from ..errors import DropAutError
 from .blocks import own_rates
 from .conventions import convention_sites, plain_sites
 from .modules import is_linear, lookup, walk
+from .replaceable import with_replaceable_rates
 from .resolve import table_sites
 from .site import Site, join, numbered
 
@@ -19,8 +20,13 @@ def model_sites(model: nn.Module) -> list[Site]:
     return table_sites(model) or convention_sites(model)
 
 
+def patchable_sites(model: nn.Module) -> list[Site]:
+    """The same for patching, which replaces the stock dropout at a site and so must be sure of it."""
+    return table_sites(model) or with_replaceable_rates(model, convention_sites(model))
+
+
 def required_sites(model: nn.Module) -> list[Site]:
-    if not (sites := model_sites(model)):
+    if not (sites := patchable_sites(model)):
         raise DropAutError(
             f"{type(model).__name__} has no repeated blocks that show where dropout goes. "
             "Call patch_model(model, example_inputs=batch), which finds its dropout modules by running it once."

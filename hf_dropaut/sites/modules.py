@@ -68,7 +68,8 @@ def output_width(producer: Any) -> int:
 
 def drop_path_rates(block: nn.Module, path: str) -> tuple[str, ...]:
     """The attributes that hold the rates of a block's own stochastic depth."""
-    return tuple(f"{inner}.drop_prob" for inner, module in walk(block, path) if "drop_prob" in vars(module))
+    holders = [(inner, vars(module)) for inner, module in walk(block, path) if "drop_prob" in vars(module)]
+    return tuple(f"{inner}.drop_prob" for inner, fields in holders if "block_size" not in fields)  # that is DropBlock
 
 
 def nearest_parameter(model: nn.Module, path: str) -> Tensor | None:

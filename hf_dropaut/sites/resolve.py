@@ -29,11 +29,7 @@ def table_sites(model: nn.Module, rows: Mapping[str, Row] = ROWS) -> list[Site] 
     try:
         for rule, scope, name in _backbone_rules(model, rows[key], backbone):
             if not rule.optional or _exists(model, scope, rule.after or rule.before):
-                places.append(site := _site(model, rule, scope, name))
-                if rule.branch is not None:
-                    rates = drop_path_rates(lookup(model, scope), scope)
-                    end = replace(site, path=join(scope, rule.branch), side="output") if rule.branch else site
-                    places.append(replace(end, place="branch", rates=rates))
+                places += _places(model, rule, scope, name)
     except _AbsentError:  # a variant of the architecture with other blocks
         return None
     for rule in rows[key].heads:
@@ -41,6 +37,16 @@ def table_sites(model: nn.Module, rows: Mapping[str, Row] = ROWS) -> list[Site] 
         if is_new and isinstance(unadapted(lookup(model, join(head_root, rule.before or ""))), nn.Linear):
             places.append(_site(model, rule, head_root, rule.name))
     return with_kinds(places)
+
+
+def _places(model: nn.Module, rule: Rule, scope: str, name: str) -> list[Site]:
+    """The rule's hidden states, and the end of the residual branch that they lie in, if any."""
+    site = _site(model, rule, scope, name)
+    if rule.branch is None:
+        return [site]
+    end = replace(site, path=join(scope, rule.branch), side="output") if rule.branch else site
+    rates = drop_path_rates(lookup(model, scope), scope) if rule.has_drop_path else ()
+    return [site, replace(end, place="branch", rates=rates)]
 
 
 def _entries(model: Any, row: Row, backbone: str) -> list[Site]:

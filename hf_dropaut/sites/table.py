@@ -4,7 +4,7 @@ A key is a Transformers `model_type`, or "timm." and the name of a class. In a p
 that exists, and "a|" may be absent.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 
 @dataclass(frozen=True)
@@ -24,6 +24,7 @@ class Rule:
     default: bool = True
     width: str | None = None  # the attribute that holds it, where no weight does
     branch: str | None = None  # where the residual branch ends, if this is in one; "" is the site itself
+    has_drop_path: bool = True  # whether the block's own stochastic depth acts on this branch
 
 
 @dataclass(frozen=True)
@@ -126,6 +127,7 @@ _VIT_BRANCHES = (
     _branch("attention", "attention", "attention.o_proj", dropout="dropout"),
     _branch("mlp", "mlp", "mlp.fc2", dropout="dropout"),
 )
+_SWIN_BRANCHES = (_VIT_BRANCHES[0], replace(_VIT_BRANCHES[1], has_drop_path=False))
 _VIT_BACKBONE = (_PATCH_EMBEDDINGS, Blocks("layers.*", _VIT_BRANCHES))
 
 ROWS = {
@@ -204,7 +206,7 @@ ROWS = {
                 "embeddings.dropout",
                 source=("embeddings.norm", "embeddings.mask_token|", "embeddings.position_embeddings|"),
             ),
-            Blocks("encoder.layers.*.blocks.*", _VIT_BRANCHES),
+            Blocks("encoder.layers.*.blocks.*", _SWIN_BRANCHES),
         ),
         (_CLASSIFIER,),
     ),

@@ -2,14 +2,17 @@
 
 import copy
 import json
+from collections import Counter
 
 import pytest
 import timm
 import torch
 from safetensors.torch import load_file
 from torch import nn
+from torch.overrides import TorchFunctionMode
 
 import hf_dropaut as hd
+from hf_dropaut.layers import LevelDropout
 from hf_dropaut.sites.blocks import find_blocks
 from hf_dropaut.sites.finding import all_sites
 from tiny import first_tensor, tiny_batch, tiny_model
@@ -97,6 +100,37 @@ def test_patch_model_needs_no_example_and_reloads(name, tmp_path):
     assert hd.drop_rates(loaded) == hd.drop_rates(model)
     torch.testing.assert_close(first_tensor(loaded(**batch)), before)
     first_tensor(loaded.train()(**batch)).square().mean().backward()
+
+
+def dropout_in_a_pass(model, batch):
+    """How many times one training pass drops at each rate, by any means."""
+    rates = []
+
+    class Functional(TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            if function is nn.functional.dropout:
+                rates.append(kwargs["p"])
+            return function(*args, **(kwargs or {}))
+
+    def note(module, args):
+        rates.append(module.rate if isinstance(module, LevelDropout) else vars(module).get("drop_prob", 0))
+
+    with nn.modules.module.register_module_forward_pre_hook(note), Functional():
+        model.train()(**batch)
+    return Counter(round(rate, 3) for rate in rates if rate)
+
+
+@pytest.mark.parametrize("name", ["albert", "opt", "stablelm", "mt5", "bart", "swin", "poolformer", "wav2vec2"])
+def test_patching_neither_adds_nor_loses_dropout(name):
+    """These hold a rate that they do not use, use one in several places, or use it on one branch alone."""
+    model, batch = model_and_batch(name)
+    for module in model.modules():
+        names = [key for key in ("p", "dropout", "drop_prob") if isinstance(vars(module).get(key), float | int)]
+        vars(module).update(dict.fromkeys(names, 0.2) | {"layerdrop": 0.0})
+        if hasattr(module, "config"):
+            module.config.layerdrop = 0.0
+    before = dropout_in_a_pass(model, batch)
+    assert dropout_in_a_pass(hd.patch_model(model), batch) == before != {}
 
 
 def test_patch_config_takes_any_type():
