@@ -1,7 +1,7 @@
 """Token skipping: between blocks, a DropAut network picks the tokens that the model goes on to compute."""
 
 from .networks import SkipNetworks
-from .plan import Plan, check_request
+from .plan import Plan
 from .refusals import plan_for, why_not
 from .skipper import SLOT, all_tokens, attach, detach, networks_of
 
@@ -11,7 +11,6 @@ __all__ = [
     "SkipNetworks",
     "all_tokens",
     "attach",
-    "check_request",
     "detach",
     "networks_of",
     "plan_for",

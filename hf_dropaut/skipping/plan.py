@@ -2,15 +2,11 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
-from numbers import Real
 from statistics import fmean
 from typing import Any, Self
 
-from ..errors import DropAutError
-
 DROP, POOL, MERGE = WAYS = ("drop", "pool", "merge")
 WHOLE = 1000  # shares of a row are in thousandths, so that the host and the device count alike
-MAX_SHARE = 0.8
 LEAST_SHARE = 0.1  # a smaller one saves no more time than choosing takes
 _STAGES = 6
 _LONG_ROW = 10  # floors
@@ -115,12 +111,3 @@ class Plan:
     def _at(self, halvings: float, way: str) -> Setting:
         depths = (block / self.depth for block in self.blocks)
         return Setting(tuple(round(WHOLE * 0.5 ** (halvings * depth**_STEEPNESS)) for depth in depths), way)
-
-
-def check_request(skip_tokens: object) -> None:
-    is_share = isinstance(skip_tokens, Real) and 0 < float(skip_tokens) <= MAX_SHARE
-    if not (is_share or isinstance(skip_tokens, bool)):
-        raise DropAutError(
-            f"skip_tokens={skip_tokens!r}: use True, False, or the share of the work to skip, "
-            f"above 0 and up to {MAX_SHARE}."
-        )

@@ -8,8 +8,9 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from ..errors import DropAutError
+from ..layers.config import checked_skip_tokens
 from ..sites.encoders import ATTENTIONS, Encoder, class_name, encoders_in
-from .plan import IMAGES, TEXT, Plan, check_request
+from .plan import IMAGES, TEXT, Plan
 
 _HEADS = ("ForSequenceClassification", "ForImageClassification", "ForImageClassificationWithTeacher")
 _PACKING_ARGUMENTS = ("cu_seq_lens_q", "cu_seqlens", "seq_idx")
@@ -47,7 +48,7 @@ def refuse(reason: str | None) -> None:
 
 def plan_for(model: nn.Module, skip_tokens: bool | float) -> Plan:
     """The model's plan, or an error that says why it can have none."""
-    check_request(skip_tokens)
+    checked_skip_tokens(skip_tokens)
     refuse(why_not(model))
     encoder = encoders_in(model)[0]
     recipe = TEXT if encoder.layout.reads_text else IMAGES

@@ -4,7 +4,6 @@ import copy
 
 import pytest
 import torch
-from hf_dropaut.skipping import all_tokens, networks_of
 from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_model, save_model
 from transformers import AutoModel, AutoModelForTokenClassification
@@ -14,6 +13,7 @@ from helpers import ROOT, assert_same_tensors
 from hf_dropaut.layers import all_layers
 from hf_dropaut.patching.patch import add_skipping
 from hf_dropaut.saved.learned import save_learned
+from hf_dropaut.skipping import all_tokens, networks_of
 from zoo import as_if_trained, assert_same_logits, auto_class_of, batch_of, build, config_of, logits
 
 FOURTH = ROOT / "tests/fixtures/format_4"
