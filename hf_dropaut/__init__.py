@@ -5,13 +5,14 @@ Importing this package also lets the Auto classes and `pipeline()` load patched 
 
 from .comparison import Verdict, compare
 from .errors import DropAutError
-from .heads import HeadStart, start_head
 from .inference import Calibration, calibrate, drop_rates, export_plain, fit_scale_vectors, mc_predict
 from .layers import BottleneckDropAut, DropAut, UnitsDropAut
 from .layers.config import DropAutConfig
+from .methods.dropout import Reading
+from .methods.head_start import HeadStart, start_head
 from .patching.patch import patch_config, patch_model
 from .saved.load import load
-from .steering import Reading, Steering
+from .steering import Steering
 from .trainers.one_line import steer
 
 __version__ = "0.2.0"

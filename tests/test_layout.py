@@ -15,7 +15,7 @@ from hf_dropaut.layers import all_layers, kinds
 from hf_dropaut.sites import table
 from zoo import batch_of, build, logits
 
-DOWNWARDS = ["cli", "comparison", "trainers", "inference", "heads", "patching", "steering", "sites", "layers"]
+DOWNWARDS = "cli comparison trainers methods inference heads saved patching skipping sites layers".split()  # noqa: SIM905
 
 
 def imports_of(part):

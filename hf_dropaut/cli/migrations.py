@@ -1,11 +1,15 @@
-"""Reading the recipes, checkpoints and comparisons that earlier releases of the commands stored."""
+"""Reading the recipes, checkpoints, results and comparisons that earlier releases of the commands stored."""
 
 import json
 from collections.abc import Mapping
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from hf_dropaut.inference import Calibration
 from hf_dropaut.layers.kinds import ELEMENT
+from hf_dropaut.methods.head_start import HeadStart
+from hf_dropaut.methods.migrations import head_start_of
 
 GAIN = "gain"  # a setting that chose an earlier rule. Whatever has it goes on under today's.
 # A comparison stores only the settings that differ from these, which were once the defaults.
@@ -25,7 +29,23 @@ def recipe_of_run(saved: Mapping[str, Any]) -> dict[str, Any]:
 def checkpoint(saved: Mapping[str, Any]) -> dict[str, Any]:
     """A checkpoint's progress.json of any format, as today's has it."""
     current = _checkpoint_of_format_1(saved) if saved["format_version"] == 1 else dict(saved)
-    return current | {"identity": {"--split_copies": True} | current["identity"]}
+    identity = {"--split_copies": True} | current["identity"]
+    if saved["format_version"] <= 3 and "a digest of the data" in identity:  # chats have since been tokenised otherwise
+        identity.pop("a data checksum", None)
+    return current | {"identity": identity}
+
+
+def results(saved: Mapping[str, Any]) -> dict[str, Any]:
+    """A run's results.json, as today's has it. Up to format 3 it had no entry "methods"."""
+    if "methods" in saved:
+        return dict(saved)
+    found: dict[str, Any] = {}
+    if sentence := saved["run"].get("head_start"):
+        found["head_start"] = HeadStart(**head_start_of(sentence))
+    if saved.get("calibration"):
+        found["calibration"] = Calibration(**saved["calibration"])
+    sentences = {name: str(result) for name, result in found.items()}
+    return {**saved, "methods": sentences} | {name: asdict(result) for name, result in found.items()}
 
 
 def _checkpoint_of_format_1(saved: Mapping[str, Any]) -> dict[str, Any]:

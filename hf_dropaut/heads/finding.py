@@ -9,7 +9,7 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from ..batches import unwrap
+from ..batches import unwrap, writes_text
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _NOT_LINEAR = "the model's logits are not the output of one linear layer"
@@ -82,8 +82,21 @@ def check_head(model: nn.Module, name: str, logits: Tensor) -> None:
     is_over_tokens = logits.ndim > 2 and bool(vocabularies) and not _is_named_a_classifier(model)
     if is_over_tokens and logits.shape[-1] in (vocabularies[0], max(vocabularies)):
         raise UnsuitableHeadError(_LANGUAGE_MODEL)
+    if logits.ndim > 2 and _has_transitions(model, logits.shape[-1]):
+        raise UnsuitableHeadError("the model scores the steps from tag to tag, as a CRF does, so its tags would change")
     if reason := _why_not_write(model, name):
         raise UnsuitableHeadError(reason)
+
+
+def _has_transitions(model: nn.Module, tags: int) -> bool:
+    """Whether a matrix outside the usual layers has a row and a column for each tag, and maybe for start and stop."""
+    shapes = [(size, size) for size in range(tags, tags + 3)]
+    hosts = (module for module in model.modules() if not isinstance(module, nn.Linear | nn.Embedding | nn.RNNBase))
+    return any(tensor.shape in shapes for host in hosts for tensor in _own_tensors(host))
+
+
+def _own_tensors(module: nn.Module) -> Iterable[Tensor]:
+    return itertools.chain(module.parameters(recurse=False), module.buffers(recurse=False))
 
 
 def _as_output(logits: Tensor, output: Tensor) -> Tensor | None:
@@ -102,7 +115,7 @@ def _as_output(logits: Tensor, output: Tensor) -> Tensor | None:
 
 def _why_not_a_classifier(model: nn.Module) -> str | None:
     core = _inside_peft(model)
-    if getattr(core, "can_generate", bool)() or type(core).__name__.endswith("ForMaskedLM"):
+    if writes_text(core) or type(core).__name__.endswith("ForMaskedLM"):
         return _LANGUAGE_MODEL
     is_named = _is_named_a_classifier(model)
     has_one_output = is_named and core.config.num_labels == 1  # type: ignore[union-attr]
@@ -111,8 +124,6 @@ def _why_not_a_classifier(model: nn.Module) -> str | None:
     library = type(core).__module__.partition(".")[0]
     if library in ("transformers", "sentence_transformers") and not is_named:
         return f"{type(core).__name__} is not a classifier of texts, tokens, images or sounds"
-    if any("CRF" in type(module).__name__.upper() for module in model.modules()):
-        return "a CRF decodes the logits, so its tags would change"
     return None
 
 
@@ -141,13 +152,13 @@ def _why_not_write(model: nn.Module, name: str) -> str | None:
         return "the last layer is not a plain nn.Linear"
     if own["weight"].is_meta or own["weight"].shape != (layer.out_features, layer.in_features):
         return "the last layer's weights are sharded or offloaded"
-    has_adapter = any(getattr(module, "peft_config", None) for module in model.modules())
-    if has_adapter and "modules_to_save" not in name.split("."):
-        return "the adapter would not save the last layer, which is not among its modules_to_save"
+    parents = itertools.accumulate(name.split("."), lambda path, part: f"{path}.{part}")
+    if any(hasattr(model.get_submodule(path), "base_layer") for path in parents):
+        return "the last layer has an adapter, which would not save a change to it"
     if not all(parameter.requires_grad for parameter in own.values()):
         return "the last layer's weights are frozen"
     for module in model.modules():
-        others = itertools.chain(module.parameters(recurse=False), module.buffers(recurse=False))
+        others = _own_tensors(module)
         if module is not layer and any(_overlap(other, ours) for other in others for ours in own.values()):
             return "the last layer's weights are tied to others"
     return None

@@ -10,46 +10,36 @@ from accelerate.utils import recursively_apply
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
+from ..batches import count_rows, split_labels
 from ..errors import DropAutError
 
 Batch = Mapping[str, Any] | Sequence[Any]
 
 MAX_ROWS = 4096
 BATCH_SIZE = 64  # for a whole set that is given as one batch
-LABEL_KEYS = ("labels", "label")
 _REMEDY = (
     "Pass batches of tensors: trainer.get_eval_dataloader(), or DataLoader(dataset, batch_size=32, collate_fn=...)."
 )
 
 
-def sample_batches(data: Iterable[Batch] | Batch) -> Iterator[Batch]:
+def sample_batches(data: Iterable[Batch] | Batch, most_rows: int = MAX_ROWS) -> Iterator[Batch]:
     """The batches to run the model on."""
     batches = _as_batches(data)
     if type(batches) is DataLoader and batches.batch_sampler and not isinstance(batches.dataset, IterableDataset):
-        batches = _thinned_loader(batches)
+        batches = _thinned_loader(batches, most_rows)
     count = _length(batches)
-    room = MAX_ROWS
+    room = most_rows
     share = 1.0
     for index, batch in enumerate(batches):
         size = _size(batch)
         if index == 0 and count and size:
-            share = MAX_ROWS / (count * size)
+            share = most_rows / (count * size)
         # A loader with a length is read to its end: Accelerate's keep the processes in step, and tidy up there.
         if room > 0 and size and _is_kept(index, share):
             yield batch if size <= room else _take(batch, spread(size, room))
             room -= size
         if room <= 0 and count is None:
             return
-
-
-def split_labels(batch: Batch) -> tuple[Any, Any]:
-    """A batch's inputs, and its labels or None."""
-    if isinstance(batch, Mapping):
-        inputs = {key: value for key, value in batch.items() if key not in LABEL_KEYS}
-        return inputs, next((batch[key] for key in LABEL_KEYS if key in batch), None)
-    if isinstance(batch, tuple | list) and len(batch) == 2:
-        return batch[0], batch[1]
-    return batch, None
 
 
 def _as_batches(data: Any) -> Iterable[Batch]:
@@ -65,13 +55,13 @@ def _as_batches(data: Any) -> Iterable[Batch]:
     return data
 
 
-def _thinned_loader(loader: DataLoader) -> Iterable[Batch]:
+def _thinned_loader(loader: DataLoader, most_rows: int) -> Iterable[Batch]:
     """A loader of only the batches that will be kept, so that the others are never decoded."""
     assert loader.batch_sampler is not None
     rows = _length(loader.dataset)
-    if rows is None or rows <= MAX_ROWS:
+    if rows is None or rows <= most_rows:
         return loader
-    kept = [batch for index, batch in enumerate(loader.batch_sampler) if _is_kept(index, MAX_ROWS / rows)]
+    kept = [batch for index, batch in enumerate(loader.batch_sampler) if _is_kept(index, most_rows / rows)]
     return DataLoader(
         loader.dataset,
         batch_sampler=kept,
@@ -94,10 +84,10 @@ def _length(items: Any) -> int | None:
 
 
 def _size(batch: Batch) -> int:
-    """The number of rows. A batch with no labels counts as one, and is refused later."""
+    """The number of rows. A batch that does not show it counts as one."""
     inputs, labels = split_labels(batch)
     if labels is None:
-        return 1
+        return count_rows(inputs) or 1
     token_ids = inputs.get("input_ids") if isinstance(inputs, Mapping) else None
     is_one_text = isinstance(token_ids, list) or getattr(token_ids, "ndim", None) == 1
     if is_one_text or isinstance(labels, int | float | np.ndarray | np.number) or getattr(labels, "ndim", None) == 0:

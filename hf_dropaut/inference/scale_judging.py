@@ -9,13 +9,11 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
-from numpy.polynomial import polynomial
 from torch import Tensor
-from torch.nn.functional import cross_entropy
 
 from ..errors import DropAutError
 from .calibration.apply import MIN_ROWS
-from .calibration.temperature import NEIGHBOURS, SCALES, STEPS_PER_DOUBLING, UNSCALED, LossCurves, fit_temperature
+from .calibration.temperature import MAX_LOGITS, Predictions, fit_temperature
 from .objectives import Objective
 
 # Chance passes this many standard errors once in 200 times. A fit has about 20 tries, which are much alike.
@@ -83,26 +81,35 @@ def run_trial(validation: Objective, vectors: Sequence[Tensor]) -> Trial:
 
 
 class _Tally:
-    """One side's predictions so far. Each is kept as its loss at a few dozen temperatures, and not as its logits."""
+    """One side's predictions so far. Its temperature is fitted to the first `MAX_LOGITS`, and no more are kept."""
 
     def __init__(self) -> None:
         self.rows = 0
         self._correct = 0
-        self._parts: list[LossCurves] = []
+        self._waiting: list[Predictions] = []
+        self._scale: float | None = None
+        self._loss = 0.0
+        self._calibrated_losses: list[Tensor] = []
 
     def add(self, logits: Tensor, labels: Tensor) -> None:
-        losses = torch.stack([cross_entropy(logits * scale, labels, reduction="none") for scale in SCALES.tolist()], 1)
-        top = logits.topk(2).values
-        margins = top[:, 0] - top[:, 1]
-        self._parts.append(LossCurves(losses.cpu().numpy(), np.ones(len(labels)), margins.cpu().numpy()))
+        if not len(labels):
+            return
+        self._waiting.append(Predictions.of_classes(logits, labels))
         self._correct += int((logits.argmax(-1) == labels).sum())
         self.rows += len(labels)
+        if self.rows * logits.shape[-1] > MAX_LOGITS:
+            self._score_waiting()
 
     def result(self) -> tuple[ValidationScore, np.ndarray]:
         """The score, and each row's loss at the best temperature."""
-        curves = LossCurves.joined(self._parts)
-        curves = LossCurves(curves.losses.astype(np.float64), curves.counts, curves.margins)
-        step = -np.log2(fit_temperature(curves).temperature) * STEPS_PER_DOUBLING
-        around = curves.losses[:, UNSCALED + round(step) + NEIGHBOURS]
-        losses = polynomial.polyval(step - round(step), polynomial.polyfit(NEIGHBOURS, around.T, len(NEIGHBOURS) - 1))
-        return ValidationScore(self._correct / self.rows, curves.mean_loss(), float(losses.mean())), losses
+        if self._waiting:
+            self._score_waiting()
+        losses = torch.cat(self._calibrated_losses).numpy()
+        return ValidationScore(self._correct / self.rows, self._loss / self.rows, float(losses.mean())), losses
+
+    def _score_waiting(self) -> None:
+        predictions = Predictions.joined(self._waiting)
+        self._waiting = []
+        self._scale = self._scale or 1 / fit_temperature(predictions).temperature
+        self._loss += float(predictions.losses().sum())
+        self._calibrated_losses.append(predictions.losses(self._scale))

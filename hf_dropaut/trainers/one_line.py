@@ -1,5 +1,6 @@
 """`steer`: the one line."""
 
+from collections.abc import Iterable
 from numbers import Real
 from typing import TYPE_CHECKING, Any
 
@@ -8,11 +9,11 @@ from torch import nn
 from ..batches import LossFunction
 from ..errors import DropAutError, check_count
 from ..layers.config import KindsChoice
+from ..methods import Options
+from ..methods.dropout.schedule import Schedule
 from ..patching.adapters import save_sites_with_prompts
 from ..steering import Steering
-from ..steering.pretrained import is_pretrained
-from ..steering.schedule import Schedule
-from .loop import LoopRun
+from .loop_run import LoopRun
 
 if TYPE_CHECKING:
     from transformers import Trainer
@@ -22,6 +23,7 @@ def steer(
     target: "Trainer | nn.Module",
     *,
     held_out: Any = None,
+    train: Iterable[Any] | None = None,
     loss_fn: LossFunction | None = None,
     total_steps: int | None = None,
     kinds: KindsChoice | None = None,
@@ -31,6 +33,7 @@ def steer(
     calibrate: bool = True,
     head_start: bool = True,
     average: bool = True,
+    skip_tokens: bool | float = False,
 ) -> Steering:
     """Give a run what it needs: dropout for a new model, a head start or an averaged adapter for a pretrained one.
 
@@ -42,6 +45,7 @@ def steer(
             its `step(loss)` after each optimiser step.
         held_out: Data that are never trained on, and are not the test set. For a trainer, a data set: by default its
             `eval_dataset`, or else a slice of its training set. For a model, a loader of batches of the training size.
+        train: For a model, the training batches, from which a new head is started. They are read once more for that.
         loss_fn: For a model, `loss_fn(model, batch)`, which computes the loss as training does.
         total_steps: For a model, the number of optimiser steps in the run.
         kinds: Kinds of dropout, as names or as a mapping to each one's rate at full strength.
@@ -49,10 +53,21 @@ def steer(
         schedule: The `history` of an earlier run, to repeat over this one. It needs no held-out data.
         epochs: The passes over the data in this run, where the inputs do not show it because they are augmented.
         calibrate: Whether a classifier or a tagger ends with a temperature, as `hf_dropaut.calibrate` fits it.
-        head_start: For a trainer, whether a pretrained model's new head begins as `hf_dropaut.start_head` sets it.
-        average: For a trainer, whether a language model's adapter may end as the mean of its weights over the run.
+        head_start: Whether a pretrained model's new head begins as `hf_dropaut.start_head` sets it.
+        average: Whether a language model's adapter may end as the mean of its weights over the run.
+        skip_tokens: True, or a share of the blocks' work, to train a stock classifier faster. It ends on all tokens,
+            and stays stock. A model that was patched with `skip_tokens` learns to skip without this.
     """
-    steering = Steering(kinds=kinds, every=every, schedule=schedule)
+    options = Options(
+        kinds=kinds,
+        every=every,
+        schedule=schedule,
+        head_start=head_start,
+        average=average,
+        calibrate=calibrate,
+        skip_tokens=skip_tokens,
+    )
+    steering = Steering(options)
     if schedule is not None and held_out is not None:
         raise DropAutError("A schedule is repeated as it is, so held_out would not be used. Pass one of the two.")
     if epochs is not None and not (isinstance(epochs, Real) and 0 < float(epochs) < float("inf")):
@@ -63,33 +78,23 @@ def steer(
             raise DropAutError("Pass total_steps=, the number of optimiser steps in the run. It sets the rule's speed.")
         if held_out is None and schedule is None:
             raise DropAutError("Pass held_out=, a loader of batches that are never trained on.")
-        run = LoopRun(target, held_out, loss_fn, total_steps=total_steps, epochs=epochs, calibrate=calibrate)
-        run.check()
+        run = LoopRun(target, train=train, held_out=held_out, loss_fn=loss_fn, total_steps=total_steps, epochs=epochs)
+        run.require_held_out_loss()
         save_sites_with_prompts(target)
-        steering.begin(run, is_pretrained=is_pretrained(target))
+        steering.begin(run)
         steering.announce()
         return steering
 
     from transformers import Trainer
 
-    from .trainer import Options, steer_trainer
+    from .trainer import steer_trainer
 
     if not isinstance(target, Trainer):
         raise DropAutError(
             f"steer takes a Transformers Trainer or a model, not {type(target).__module__}.{type(target).__name__}. "
             "For any other trainer: with steer(model, held_out=..., loss_fn=..., total_steps=...) as steering."
         )
-    if loss_fn is not None or total_steps is not None:
-        raise DropAutError("A trainer has its own loss and length. Leave out loss_fn and total_steps.")
-    is_asked = kinds is not None or every is not None
-    options = Options(
-        held_out=held_out,
-        epochs=epochs,
-        calibrate=calibrate,
-        head_start=head_start,
-        average=average,
-        has_schedule=schedule is not None,
-        is_asked=is_asked,
-    )
-    steer_trainer(target, steering, options)
+    if any(argument is not None for argument in (train, loss_fn, total_steps)):
+        raise DropAutError("A trainer has its own loss and length, and data. Leave out loss_fn, total_steps and train.")
+    steer_trainer(target, steering, held_out, epochs, holds_out=schedule is None)
     return steering

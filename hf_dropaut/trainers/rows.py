@@ -34,6 +34,11 @@ def is_of_datasets(dataset: object, name: str = "Dataset") -> bool:
     return library is not None and isinstance(dataset, getattr(library, name))
 
 
+def is_in_memory(dataset: object) -> bool:
+    """Whether its rows can be read without loading or decoding anything."""
+    return is_of_datasets(dataset) or isinstance(dataset, list | tuple)
+
+
 def key_of(row: object) -> bytes:
     """A digest of a row's inputs. Copies share it, whatever their labels or numbers."""
     if isinstance(row, Mapping):

@@ -9,35 +9,35 @@ from typing import Any
 
 import numpy as np
 import torch
-from accelerate.utils import set_seed
 from torch.utils.data import DataLoader, IterableDataset
 
-from ..batches import forked_rng
+from ..batches import seeded
 from ..errors import DropAutError
-from .rows import is_indexable, is_of_datasets, key_of, keys_of, select
+from .rows import is_in_memory, is_indexable, is_of_datasets, key_of, keys_of, select
 
-SHARE = 0.05
 MOST_ROWS = 1024
 WINDOW = 8192  # rows at the start of a stream, from which those to set aside are drawn
 _SAMPLE = 2048  # rows of a data set that loads them one by one, in which copies are counted
 
 
 @dataclass(frozen=True)
-class Split:
+class SetAside:
     """What is left to train on, and the rows that were set aside. Those are None if every row has many copies."""
 
     rest: Any
     held_out: Any
 
 
-def set_aside(dataset: Any, batch_size: int, seed: int, share: float = SHARE) -> Split:
+def set_aside(dataset: Any, batch_size: int, seed: int, share: float) -> SetAside:
     """A seeded slice: `share` or two batches, whichever is more, but at most a third."""
-    with forked_rng(torch.device("cpu")):  # reading a row may augment it
+    with seeded(seed):  # reading a row may augment it
         if isinstance(dataset, Mapping):
             parts = {name: set_aside(part, batch_size, seed, share) for name, part in dataset.items()}
             held_out = {name: part.held_out for name, part in parts.items() if part.held_out is not None}
             kind: Any = type(dataset)
-            return Split(kind({name: part.rest for name, part in parts.items()}), kind(held_out) if held_out else None)
+            return SetAside(
+                kind({name: part.rest for name, part in parts.items()}), kind(held_out) if held_out else None
+            )
         if is_indexable(dataset):
             return _from_table(dataset, batch_size, seed, share)
         return _from_stream(dataset, batch_size, seed, share)
@@ -79,44 +79,41 @@ def _chosen(keys: Sequence[bytes], rows: int, batch_size: int, share: float) -> 
     return places
 
 
-def _from_table(dataset: Any, batch_size: int, seed: int, share: float) -> Split:
+def _from_table(dataset: Any, batch_size: int, seed: int, share: float) -> SetAside:
     """Other rows take the places of those that go, so that a sampler of the user's still fits."""
     rng = np.random.default_rng(seed)
     order = rng.permutation(len(dataset))
-    is_in_memory = is_of_datasets(dataset) or isinstance(dataset, list | tuple)
-    if is_in_memory:
+    if is_in_memory(dataset):
         in_order = keys_of(dataset)
         keys = [in_order[position] for position in order]
     else:
-        set_seed(seed)
         keys = keys_of(dataset, order[:_SAMPLE].tolist())
     places = _chosen(keys, len(dataset), batch_size, share)
     if not places:
-        return Split(dataset, None)
+        return SetAside(dataset, None)
     withheld = frozenset(keys[place] for place in places)
     gone = order[[place for place, key in enumerate(keys) if key in withheld]]
     positions = np.arange(len(dataset))
     positions[gone] = rng.choice(np.delete(positions, gone), len(gone), replace=2 * len(gone) > len(dataset))
     rest = select(dataset, positions.tolist(), withheld if len(keys) < len(dataset) else ())
-    return Split(rest, select(dataset, sorted(order[places].tolist())))
+    return SetAside(rest, select(dataset, sorted(order[places].tolist())))
 
 
-def _from_stream(stream: Any, batch_size: int, seed: int, share: float) -> Split:
+def _from_stream(stream: Any, batch_size: int, seed: int, share: float) -> SetAside:
     """Rows are withheld by their content, which holds however the stream is shuffled, repeated or sharded."""
-    set_seed(seed)
     keys = list(map(key_of, itertools.islice(stream, WINDOW)))
     keys = [keys[position] for position in np.random.default_rng(seed).permutation(len(keys))]
     wanted = {keys[place] for place in _chosen(keys, len(keys), batch_size, share)}
     # A row that is augmented, or made up, has another key on a second reading. It could not be kept out.
     rows = {key: row for row in itertools.islice(stream, WINDOW) if (key := key_of(row)) in wanted}
     if not rows or len(rows) < min(batch_size, len(wanted)):
-        return Split(stream, None)
+        return SetAside(stream, None)
     if is_of_datasets(stream, "IterableDataset"):
-        return Split(stream.filter(partial(_is_left, frozenset(rows))), in_memory(stream, rows.values()))
-    return Split(_Rest(stream, frozenset(rows)), list(rows.values()))
+        return SetAside(stream.filter(partial(_is_left, frozenset(rows))), table_of(stream, rows.values()))
+    return SetAside(_Rest(stream, frozenset(rows)), list(rows.values()))
 
 
-def in_memory(stream: Iterable[Any], rows: Iterable[Any]) -> Any:
+def table_of(stream: Iterable[Any], rows: Iterable[Any]) -> Any:
     """Rows of a stream, as a data set of the same library."""
     if not is_of_datasets(stream, "IterableDataset"):
         return list(rows)

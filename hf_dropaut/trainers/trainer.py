@@ -1,8 +1,7 @@
 """`steer(trainer)`: a callback, and a wrapper of this one trainer's `train`, since no callback hears of a failure."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
 from functools import wraps
 from pathlib import Path
 from typing import Any
@@ -10,47 +9,27 @@ from typing import Any
 from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, get_last_checkpoint
 
+from .. import processes
 from ..errors import DropAutError
-from ..heads import why_not_change_head
+from ..methods import Outlook, states
+from ..methods.dropout.checks import check_optimizer
 from ..patching.adapters import save_sites_with_prompts
 from ..patching.migrations import format_1
+from ..sites.pretrained import is_pretrained
 from ..steering import Steering
-from ..steering.checks import check_optimizer
-from ..steering.pretrained import is_pretrained
 from .attributes import replaced
-from .average import AdapterAverage, is_adapted_language_model
-from .finish import add_to_card
-from .head_start import started_head
-from .held_out import checked, prepared
+from .card import add_to_card
+from .held_out import choose_held_out
 from .rows import is_indexable
-from .set_aside import SHARE, Split, check_loader_reads, set_aside
+from .set_aside import SetAside, check_loader_reads, set_aside
 from .trainer_run import TrainerRun, TrainingLosses
 
 STATE_KEY = "hf_dropaut"
-SHARE_TO_CALIBRATE = 0.01  # of the training set, which is set aside for a temperature alone
-ROWS_TO_CALIBRATE = 200  # if that makes at least this many
 _LIBRARIES = ("transformers", "trl", "sentence_transformers")  # whose loaders read `train_dataset`
 
 
-@dataclass(frozen=True)
-class Options:
-    """The arguments of `steer` that only the adapter needs.
-
-    Attributes:
-        has_schedule: Whether the strengths are given, so that no examples are held out.
-        is_asked: Whether the user has asked for updates or for dropout, whatever the model and the run.
-    """
-
-    held_out: Any
-    epochs: float | None
-    calibrate: bool
-    head_start: bool
-    average: bool
-    has_schedule: bool
-    is_asked: bool
-
-
-def steer_trainer(trainer: Trainer, steering: Steering, options: Options) -> None:
+def steer_trainer(trainer: Trainer, steering: Steering, held_out: Any, epochs: float | None, holds_out: bool) -> None:
+    """`held_out` and `epochs` are those of `steer`. Without `holds_out`, the run uses no held-out data."""
     if any(isinstance(callback, SteerTraining) for callback in trainer.callback_handler.callbacks):
         raise DropAutError("This trainer is already steered. Call steer once.")
     if any(hasattr(trainer, name) for name in ("reward_funcs", "reward_model")):
@@ -58,10 +37,8 @@ def steer_trainer(trainer: Trainer, steering: Steering, options: Options) -> Non
             f"{type(trainer).__name__} learns from rewards, and its loss says nothing about overfitting. "
             "Train without steer, or steer the supervised run that comes before it."
         )
-    if not options.has_schedule:
-        checked(trainer, options.held_out)
+    callback = SteerTraining(trainer, steering, held_out, epochs, holds_out)
     save_sites_with_prompts(trainer.model)
-    callback = SteerTraining(trainer, steering, options)
     trainer.add_callback(callback)
     train = trainer.train
 
@@ -98,48 +75,49 @@ def _describe_in_cards(trainer: Trainer, steering: Steering) -> None:
     trainer.save_model = save_with_summary
 
 
-class SaveSteeringState(TrainerCallback):
-    """Put the steering state into each checkpoint. It runs last, since any other callback may ask for one."""
-
-    def __init__(self, steering: Steering) -> None:
-        self.steering = steering
-
-    def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
-        if control.should_save or control.should_evaluate:
-            state.stateful_callbacks[STATE_KEY] = self.steering.state_dict()
-
-    on_epoch_end = on_step_end
-
-
 class SteerTraining(TrainerCallback):
     """Hand each step to a `Steering`. It runs first, so that the trackers see what it adds to the logs."""
 
-    def __init__(self, trainer: Trainer, steering: Steering, options: Options) -> None:
+    def __init__(
+        self, trainer: Trainer, steering: Steering, held_out: Any, epochs: float | None, holds_out: bool
+    ) -> None:
         self.trainer = trainer
         self.steering = steering
-        self.options = options
+        self._given = held_out
+        self._epochs = epochs
+        self._holds_out = holds_out
+        self._held_out: Any = None
+        self._copies = 0
         self._is_pretrained: bool | None = None
-        self._split: Split | None = None
+        self._set_aside: SetAside | None = None
         self._resume_from: str | bool | None = None
+        self._choose_held_out()
 
     @contextmanager
     def around_training(self, resume_from: str | bool | None) -> Iterator[None]:
+        """The run ends here, and not in `on_train_end`, after which a callback or a subclass may load other weights."""
         trainer = self.trainer
         self._resume_from = resume_from
         if self._is_pretrained is None:  # before a checkpoint is loaded, and before the weights are sharded
             self._is_pretrained = is_pretrained(trainer.model)
-        with ExitStack() as cleanup:
+        if self._chosen_for[0] is not trainer.train_dataset or self._chosen_for[1] is not trainer.eval_dataset:
             self._choose_held_out()
-            if self._split is not None:
-                cleanup.enter_context(replaced(trainer, "train_dataset", self._split.rest))
-            self._losses = TrainingLosses(trainer)
-            cleanup.enter_context(self._losses.recording())
-            handler = trainer.callback_handler
-            others = [callback for callback in handler.callbacks if callback is not self]
-            handler.callbacks = [self, *others, SaveSteeringState(self.steering)]
-            cleanup.callback(trainer.remove_callback, SaveSteeringState)
+        self._set_aside = self._set_rows_aside()
+        self._losses = TrainingLosses(trainer)
+        handler = trainer.callback_handler
+        handler.callbacks = [self, *(callback for callback in handler.callbacks if callback is not self)]
+        with ExitStack() as cleanup:
             cleanup.callback(self.steering.abandon)
-            yield
+            if self._set_aside is not None:
+                cleanup.enter_context(replaced(trainer, "train_dataset", self._set_aside.rest))
+            with self._losses.recording(), replaced(trainer, "save_model", self._saving_state(trainer.save_model)):
+                yield
+            state = trainer.state
+            has_best = trainer.args.load_best_model_at_end and state.best_model_checkpoint is not None
+            self.steering.close(kept_step=state.best_global_step if has_best else state.global_step)
+        # The Hub has the last checkpoint, which lacks whatever was done to the weights since.
+        if trainer.args.push_to_hub and processes.of_the_first(trainer.push_in_progress is not None):
+            trainer.push_to_hub()
 
     def on_train_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **parts: Any
@@ -147,34 +125,31 @@ class SteerTraining(TrainerCallback):
         trainer = self.trainer
         loader = parts["train_dataloader"]
         check_optimizer(trainer.model, parts["optimizer"])
-        if self._split is not None and trainer.get_train_dataloader.__module__.partition(".")[0] not in _LIBRARIES:
-            check_loader_reads(loader, self._split.rest)
+        dataset = self._held_out
+        origin: str | None = "eval_dataset" if self._given is None else "held_out"
+        if self._set_aside is not None:
+            dataset, origin = self._set_aside.held_out, None
+            if not self._has_stock_loader():
+                check_loader_reads(loader, self._set_aside.rest)
         self._run = TrainerRun(
             self._losses,
             loader,
-            self._held_out,
-            self._origin,
-            epochs=self.options.epochs,
-            calibrate=self.options.calibrate,
-            average=self._new_average(state),
+            dataset,
+            origin=origin,
+            copies=self._copies,
+            epochs=self._epochs,
+            is_pretrained=bool(self._is_pretrained),
         )
-        self._run.check()
-        self.steering.begin(self._run, is_pretrained=bool(self._is_pretrained))
+        self._run.require_held_out_loss()
+        self.steering.begin(self._run)
         if state.global_step:
             saved = state.stateful_callbacks.get(STATE_KEY) or format_1.callback_state(state.stateful_callbacks)
-            self.steering.load_state_dict(saved | {"step": state.global_step})
-        elif self.options.head_start and self._is_pretrained:
-            self.steering.note_start(started_head(self._run, loader))
+            checkpoint = get_last_checkpoint(args.output_dir) if self._resume_from is True else self._resume_from
+            self.steering.load_state_dict(saved | {"step": state.global_step}, Path(checkpoint) if checkpoint else None)
         self.steering.announce()
 
     def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         self.steering.step(self._run.training_loss(state.global_step))
-        if self._run.average:
-            self._run.average.update(state.global_step)
-
-    def on_save(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
-        if self._run.average and args.should_save:
-            self._run.average.save(Path(args.output_dir, f"{PREFIX_CHECKPOINT_DIR}-{state.global_step}"))
 
     def on_epoch_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         if self._run.steps_per_pass is None and not control.should_training_stop:  # a stream has run out
@@ -194,52 +169,43 @@ class SteerTraining(TrainerCallback):
         logs |= added
         state.log_history[-1] |= added
 
-    def on_train_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
-        has_best = args.load_best_model_at_end and state.best_model_checkpoint is not None
-        self.steering.close(kept_step=state.best_global_step if has_best else state.global_step)
+    def _saving_state(self, save_model: Callable[..., None]) -> Callable[..., None]:
+        """Every checkpoint begins with `save_model`, also one on SIGTERM, of which no callback hears."""
 
-    def _new_average(self, state: TrainerState) -> AdapterAverage | None:
-        """None unless a held-out loss can judge the mean, and the user has not asked for the best checkpoint."""
-        trainer = self.trainer
-        is_wanted = self.options.average and self._is_pretrained and not trainer.args.load_best_model_at_end
-        can_judge = self._held_out is not None and not hasattr(trainer, "ref_model")
-        is_sharded = trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled
-        if not (is_wanted and can_judge and is_adapted_language_model(trainer.model)) or is_sharded:
-            return None
-        average = AdapterAverage(trainer.model, state.max_steps)
-        if state.global_step and self._resume_from:
-            is_latest = self._resume_from is True
-            average.load(Path(get_last_checkpoint(trainer.args.output_dir) if is_latest else str(self._resume_from)))
-        return average
+        def save_with_state(output_dir: str | None = None, *args: Any, **kwargs: Any) -> None:
+            state = self.trainer.state
+            if output_dir and Path(output_dir).name == f"{PREFIX_CHECKPOINT_DIR}-{state.global_step}":
+                state.stateful_callbacks[STATE_KEY], tensors = self.steering.data_and_tensors()
+                if self.trainer.args.should_save:
+                    states.save_tensors(Path(output_dir), tensors)
+            save_model(output_dir, *args, **kwargs)
+
+        return save_with_state
 
     def _choose_held_out(self) -> None:
         trainer = self.trainer
-        given = self.options.held_out
-        self._split = None
-        self._held_out = None if self.options.has_schedule else checked(trainer, given)
-        self._origin = "eval_dataset" if given is None else "held_out"
-        if given is not None:
-            self._held_out = prepared(trainer, self._held_out)
-        elif self._held_out is None and (share := self._share_to_set_aside()):
-            split = set_aside(trainer.train_dataset, trainer.args.train_batch_size, trainer.args.seed, share)
-            self._split = None if split.held_out is None else split
-            self._held_out = split.held_out
-            self._origin = "the training set, which are set aside and not trained on"
+        self._held_out, self._copies = choose_held_out(trainer, self._given) if self._holds_out else (None, 0)
+        self._chosen_for = (trainer.train_dataset, trainer.eval_dataset)
 
-    def _share_to_set_aside(self) -> float:
-        """Rows cost accuracy, so none go unless they can steer, or are few and give a temperature."""
+    def _set_rows_aside(self) -> SetAside | None:
+        """Rows of the training set, if the run has no held-out data and a method needs some."""
         trainer = self.trainer
         args = trainer.args
-        if self.options.has_schedule or trainer.train_dataset is None:
-            return 0.0
+        if not self._holds_out or self._held_out is not None or trainer.train_dataset is None:
+            return None
         rows = len(trainer.train_dataset) if is_indexable(trainer.train_dataset) else 0
         epochs = args.num_train_epochs
         if args.max_steps > 0:
             rows_per_step = args.train_batch_size * args.gradient_accumulation_steps * args.world_size
             epochs = args.max_steps * rows_per_step / max(rows, 1)
-        if self.options.is_asked or (not self._is_pretrained and (self.options.epochs or epochs) > 1):
-            return SHARE
-        has_stock_loader = trainer.get_train_dataloader.__module__.partition(".")[0] in _LIBRARIES
-        is_cheap = SHARE_TO_CALIBRATE * rows >= ROWS_TO_CALIBRATE and has_stock_loader
-        calibrates = self.options.calibrate and not why_not_change_head(trainer.model)
-        return SHARE_TO_CALIBRATE if calibrates and is_cheap else 0.0
+        # A loader of the user's own may be refused if rows are set aside, and a few spare rows are not worth that.
+        spare_rows = rows if self._has_stock_loader() else 0
+        outlook = Outlook(trainer.model, bool(self._is_pretrained), spare_rows, self._epochs or epochs)
+        share = processes.of_the_first(self.steering.held_out_share(outlook))  # the others may lack the weights
+        if not share:
+            return None
+        parted = set_aside(trainer.train_dataset, args.train_batch_size, args.seed, share)
+        return None if parted.held_out is None else parted
+
+    def _has_stock_loader(self) -> bool:
+        return self.trainer.get_train_dataloader.__module__.partition(".")[0] in _LIBRARIES

@@ -1,11 +1,12 @@
-"""One run of a Transformers `Trainer`, as a `Steering` sees it.
+"""One run of a Transformers `Trainer`, as the methods see it.
 
 Callbacks are not told the loss. So this one trainer's `training_step` and `compute_loss` are wrapped, and both
 losses come from the same method, on the same scale, whatever a subclass does in it.
 """
 
+import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -15,16 +16,11 @@ from torch.utils.data import DataLoader
 from transformers import Trainer
 
 from ..errors import DropAutError, brief
-from ..steering import processes
-from ..steering.run import aside, measure
+from ..methods.run import HeldOut, Metrics, Run, UnavailableError
 from .attributes import figures_kept, replaced
-from .average import MIN_BATCHES, AdapterAverage
-from .finish import calibrated
 from .held_out import Batch, HeldOutBatches
 from .rows import is_indexable
-
-_STEPS_FOR_A_JUDGING_BATCH = 20  # so that judging an average adds about 5% to a short run
-_MOST_JUDGING_BATCHES = 64
+from .user_metrics import metrics_with
 
 
 class TrainingLosses:
@@ -78,14 +74,13 @@ class TrainingLosses:
         return result
 
 
-class TrainerRun:
-    """A `Run`.
+class TrainerRun(Run):
+    """A `Run` whose batches come from the trainer's own sampler and collator.
 
     Args:
-        dataset: The held-out examples, or None.
-        origin: Where they come from, in words.
+        loader: The training loader.
+        dataset: The held-out examples, or None. `origin` and `copies` are as `HeldOut` has them.
         epochs: The passes in the run, if the user has said.
-        average: The mean of the adapter's weights, if one is kept.
     """
 
     def __init__(
@@ -93,96 +88,121 @@ class TrainerRun:
         losses: TrainingLosses,
         loader: DataLoader[Any],
         dataset: Any,
-        origin: str,
         *,
+        origin: str | None,
+        copies: int,
         epochs: float | None,
-        calibrate: bool,
-        average: AdapterAverage | None,
+        is_pretrained: bool,
     ) -> None:
-        self.trainer = trainer = losses.trainer
-        self.losses = losses
-        self.calibrate = calibrate
-        self.average = average
-        self.model: nn.Module = trainer.model
-        self.total_steps: int = trainer.state.max_steps
+        trainer = losses.trainer
+        self.trainer = trainer
+        self.model = trainer.model
+        self.total_steps = trainer.state.max_steps
+        self.is_pretrained = is_pretrained
+        self.is_resumed = trainer.state.global_step > 0
         self.has_reference = hasattr(trainer, "ref_model")  # with adapters, the model is its own reference
-        self.origin = origin
-        self.batches = None if dataset is None else HeldOutBatches(trainer, dataset)
-        self.source = None if self.batches is None else f"{self.batches.rows:,} held-out examples from {origin}"
+        self.is_sharded = trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled
+        self.ends_on_checkpoint = trainer.args.load_best_model_at_end
+        optimizer = getattr(trainer.optimizer, "optimizer", trainer.optimizer)  # inside Accelerate's wrapper
+        self.optimizer_swaps_weights = callable(getattr(optimizer, "eval", None))
+        self._losses = losses
+        self._loader = loader
+        self._dataset = dataset
+        self._batches = None if dataset is None else HeldOutBatches(trainer, dataset)
+        self.held_out = None if self._batches is None else HeldOut(self._batches.rows, origin, copies)
 
-        self._accumulation = trainer.args.gradient_accumulation_steps
+        self.batches_per_step = trainer.args.gradient_accumulation_steps
+        self._rows_per_batch = trainer.state.train_batch_size * trainer.args.world_size
         self._short_step_interval = 0
-        self.steps_per_pass: int | None = None
+        self.steps_per_pass = None
         if is_indexable(getattr(loader, "dataset", None)):
-            self.steps_per_pass = math.ceil(len(loader) / self._accumulation)
-            rows_per_step = trainer.state.train_batch_size * self._accumulation * trainer.args.world_size
+            self.steps_per_pass = math.ceil(len(loader) / self.batches_per_step)
+            rows_per_step = self._rows_per_batch * self.batches_per_step
             if self.steps_per_pass > 1 and len(loader.dataset) % rows_per_step:  # type: ignore[arg-type]
                 self._short_step_interval = self.steps_per_pass
-            self._accumulation = min(self._accumulation, len(loader))
+            self.batches_per_step = min(self.batches_per_step, len(loader))
         if epochs:
             self.steps_per_pass = max(1, round(self.total_steps / epochs))
 
     def training_loss(self, step: int) -> Tensor | None:
         """None for the short step that ends an epoch, whose loss may not compare."""
-        loss = self.losses.of_last_step()
+        loss = self._losses.of_last_step()
         is_short = self._short_step_interval and step % self._short_step_interval == 0
         return None if is_short else loss
 
+    def loss(self, batch: Batch) -> Tensor:
+        return self._loss_of_step([batch])
+
     def held_out_loss(self, number: int) -> Tensor:
-        """One whole step's worth."""
-        assert self.batches is not None
-        return self.loss_of([self.batches[number * self._accumulation + index] for index in range(self._accumulation)])
+        assert self._batches is not None
+        first = number * self.batches_per_step
+        return self._loss_of_step([self._batches[first + index] for index in range(self.batches_per_step)])
 
-    def loss_of(self, micro_batches: list[Batch]) -> Tensor:
-        """By the path that `Trainer.training_step` takes."""
+    def held_out_batches(self) -> Iterator[Batch]:
+        return map(self._on_device, self._batches or ())
+
+    def training_batches(self, share: float, most: int) -> Iterator[Batch]:
         trainer = self.trainer
-        batches, items = trainer.get_batch_samples(iter(micro_batches), len(micro_batches), trainer.args.device)
-        # DataParallel changes the scale of the loss. DDP does not, and would wait for the other processes.
-        model = trainer.model_wrapped if isinstance(trainer.model_wrapped, nn.DataParallel) else trainer.model
-        options = {"skip_logits": True} if self._can_skip_logits() else {}
-        with figures_kept(trainer), trainer.compute_loss_context_manager():
-            losses = [
-                self.losses.compute_loss(model, self.prepared(batch, options), num_items_in_batch=items).mean()
-                for batch in batches
-            ]
-        return self.losses.of_step(losses, items is not None)
+        if not is_indexable(trainer.train_dataset):
+            raise UnavailableError("a stream cannot be read ahead")
+        if not self._loader_reads_all():
+            raise UnavailableError("the trainer's loader leaves out some of the training set")
+        rows_trained_on = self.total_steps * trainer.args.gradient_accumulation_steps * self._rows_per_batch
+        sample = HeldOutBatches(trainer, trainer.train_dataset)
+        wanted = math.ceil(min(most, round(share * rows_trained_on)) / self._rows_per_batch)
+        return map(self._on_device, itertools.islice(sample, min(wanted, len(sample))))
 
-    def check(self) -> None:
+    def metrics_with(self, change: Callable[[Tensor], Tensor]) -> tuple[Metrics, Metrics]:
+        """Where the held-out rows are those of `eval_dataset`, the function may rely on having them all, in order."""
+        trainer = self.trainer
+        if trainer.compute_metrics is None:
+            return {}, {}
+        is_eval_dataset = self.held_out is not None and self.held_out.origin == "eval_dataset"
+        is_one_set = not isinstance(trainer.eval_dataset, dict)
+        return metrics_with(trainer, trainer.eval_dataset if is_eval_dataset and is_one_set else self._dataset, change)
+
+    def require_held_out_loss(self) -> None:
         """Refuse held-out examples that give no loss."""
+        if self.held_out is None:
+            return
         try:
-            if self.batches is not None:
-                measure(self, 0)
+            with self.held_out_pass():
+                self.held_out_loss(0)
         except torch.OutOfMemoryError:  # Trainer may try a smaller batch
             raise
         except Exception as error:
             raise DropAutError(
-                f"The examples from {self.origin} give no loss ({type(error).__name__}: {brief(error)}). They need the "
-                "labels and the form of the training set. Pass such examples as held_out=, or as the trainer's "
-                "eval_dataset if it prepares its data when it is built."
+                f"The examples from {self.held_out.origin or 'the training set'} give no loss "
+                f"({type(error).__name__}: {brief(error)}). They need the labels and the form of the training set. "
+                "Pass such examples as held_out=, or as the trainer's eval_dataset if it prepares its data when it is "
+                "built."
             ) from error
 
-    def finish(self) -> str | None:
-        if self.average is not None:  # a language model, which gets no temperature
-            return self.average.keep_if_better(self._held_out_losses)
-        if not self.calibrate:
-            return None
-        with aside(self.model):
-            held_out = self.batches
-            batches = None if held_out is None else (self.prepared(held_out[i], {}) for i in range(len(held_out)))
-            return calibrated(self.model, batches)
+    def _loss_of_step(self, micro_batches: list[Batch]) -> Tensor:
+        """By the path that `Trainer.training_step` takes."""
+        trainer = self.trainer
+        batches, items = trainer.get_batch_samples(iter(micro_batches), len(micro_batches), trainer.args.device)
+        # The count is that of one part of each text, as training cuts them. These batches are whole.
+        if items is not None and (parts := trainer.get_cp_size() * trainer.get_sp_size()) > 1:
+            items = items * parts
+        # DataParallel changes the scale of the loss. DDP does not, and would wait for the other processes.
+        model = trainer.model_wrapped if isinstance(trainer.model_wrapped, nn.DataParallel) else trainer.model
+        losses = []
+        with figures_kept(trainer), trainer.compute_loss_context_manager():
+            for batch in map(self._on_device, batches):
+                inputs = {**batch, "skip_logits": True} if self._can_skip_logits() else batch
+                losses.append(self._losses.compute_loss(model, inputs, num_items_in_batch=items).mean())
+        return self._losses.of_step(losses, items is not None)
 
-    def _held_out_losses(self) -> list[float]:
-        assert self.batches is not None
-        affordable = max(2 * MIN_BATCHES, self.total_steps * self._accumulation // _STEPS_FOR_A_JUDGING_BATCH)
-        count = min(len(self.batches), affordable, _MOST_JUDGING_BATCHES)
-        with aside(self.model):
-            losses = [self.loss_of([self.batches[number]]) for number in range(count)]
-        return processes.averaged(losses, self.trainer.args.device)
-
-    def prepared(self, batch: Batch, options: Batch) -> Batch:
+    def _on_device(self, batch: Batch) -> Batch:
         # `_prepare_inputs` is what subclasses override to finish a batch. Nothing public calls it alone.
-        prepared = self.trainer._prepare_inputs(batch)
-        return {**prepared, **options} if options else prepared
+        return self.trainer._prepare_inputs(batch)
+
+    def _loader_reads_all(self) -> bool:
+        """A loader may train on one fold of a data set, and the others must then stay unseen."""
+        rows = len(self.trainer.train_dataset)
+        dataset: Any = getattr(self._loader, "dataset", None)
+        return is_indexable(dataset) and len(dataset) == rows and (len(self._loader) + 1) * self._rows_per_batch > rows
 
     def _can_skip_logits(self) -> bool:
         """Liger's fused loss leaves a language model's logits out in training, but in eval mode only if asked."""

@@ -47,7 +47,7 @@ def test_a_run_ends_with_a_temperature_that_its_checkpoint_lacks(tmp_path, revie
     assert_same_tensors(after, before)
     last = f"checkpoint-{plain['run']['steps']}"
     assert_same_tensors(weights_of(tmp_path / "tempered" / last), weights_of(tmp_path / "plain" / last))
-    assert f"a temperature of {temperature:.3g}" in (tmp_path / "tempered/README.md").read_text()
+    assert f"A temperature of {temperature:.3g}" in (tmp_path / "tempered/README.md").read_text()
 
 
 def test_scale_reports_the_temperature_that_the_weights_hold(tmp_path, image_run):

@@ -19,7 +19,7 @@ from torch.utils.data import DataLoader, TensorDataset
 import hf_dropaut as hd
 from helpers import ROOT, two_processes
 from hf_dropaut.heads import why_not_change_head
-from hf_dropaut.inference.calibration.temperature import LossCurves, fit_temperature
+from hf_dropaut.inference.calibration.temperature import Predictions, fit_temperature
 from tiny_trainer import rows, trainer_of
 from zoo import as_if_trained, batch_of, build, logits
 
@@ -89,7 +89,7 @@ def test_the_fit_is_the_minimum_of_the_log_loss(temperature, classes, seed):
     truth = torch.randn(600, classes) * 1.5
     labels = torch.distributions.Categorical(logits=truth).sample()
     scores = (truth * temperature).double()
-    fit = fit_temperature(LossCurves.of_classes(scores, labels))
+    fit = fit_temperature(Predictions.of_classes(scores, labels))
     best = minimize_scalar(lambda t: float(cross_entropy(scores / t, labels)), bounds=(0.07, 16))
     assert fit.temperature == pytest.approx(best.x, rel=0.04)
     assert fit.log_loss == pytest.approx(float(cross_entropy(scores / fit.temperature, labels)), abs=1e-4)
@@ -101,7 +101,7 @@ def test_chance_rarely_passes_for_a_gain_even_if_a_texts_tokens_err_together(cop
     for _ in range(150):
         scores = torch.randn(150, 1, 4) * 2
         labels = torch.distributions.Categorical(logits=scores).sample()
-        curves = LossCurves.of_classes(scores.expand(-1, copies, -1), labels.expand(-1, copies))
+        curves = Predictions.of_classes(scores.expand(-1, copies, -1), labels.expand(-1, copies))
         claims += fit_temperature(curves).is_clear_gain
     assert claims <= 6
 

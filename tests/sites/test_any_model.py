@@ -75,7 +75,7 @@ def test_steer(name, tmp_path, recwarn):
             assert json.loads((saved / "config.json").read_text()) == json.loads((stock / "config.json").read_text())
             assert load_file(saved / "model.safetensors").keys() == load_file(stock / "model.safetensors").keys()
         noisy = []
-        for hook in steering._active.dropout._hooks.hooks.values():
+        for hook in steering._dropout().dial._hooks.hooks.values():
             hook.layer.register_forward_hook(
                 lambda layer, args, y: noisy.append(layer.site.path + ".") if not torch.equal(args[0], y) else None
             )

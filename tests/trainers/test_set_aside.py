@@ -72,7 +72,7 @@ def test_copies_with_other_labels_and_numbers_stay_out_of_training(tmp_path, mon
 
 
 def test_a_sorted_stream_is_held_out_with_every_class():
-    split = set_aside.set_aside(stream(sorted(rows(600), key=lambda row: row["labels"])), 8, seed=0)
+    split = set_aside.set_aside(stream(sorted(rows(600), key=lambda row: row["labels"])), 8, seed=0, share=0.05)
     assert set(split.held_out["labels"]) == {0, 1, 2}
     assert len(list(split.rest)) == 600 - len(split.held_out) == 570
 

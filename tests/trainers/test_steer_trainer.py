@@ -176,7 +176,7 @@ def test_a_compiled_model_is_compiled_again_only_when_the_strength_leaves_0(tmp_
 
 def test_mistakes_are_refused_at_once(tmp_path):
     for parts, options, message in [
-        ({"eval_dataset": {"dev": rows(8), "test": rows(8)}}, {}, "several data sets: dev, test"),
+        ({"eval_dataset": {"dev": rows(8, 1), "test": rows(8, 2)}}, {}, "several data sets: dev, test"),
         ({}, {"held_out": []}, "one example or more"),
         ({}, {"total_steps": 5}, "own loss and length"),
         ({"eval_dataset": rows(16)}, {}, "is the training set"),

@@ -3,7 +3,7 @@
 import json
 import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,8 @@ from transformers import AutoConfig
 
 from accelerate import PartialState
 from hf_dropaut.errors import DropAutError
+from hf_dropaut.inference import Calibration
+from hf_dropaut.methods.temperature import Temperature
 from hf_dropaut.patching.configs import PatchedConfig
 
 from .. import migrations
@@ -112,8 +114,9 @@ def _rescale_into(
     results = final_scores(
         model, data, splits.test_in_train(), size, run.mc_samples, run.seed, is_calibrated=run.calibrates
     )
-    results |= {"scale_vectors": fitted, "calibration": _on_top_of(earlier.get("calibration"), calibration)}
+    results |= {"scale_vectors": fitted} | _methods_of(earlier, calibration)
     results["run"] = earlier["run"] if "command" in earlier.get("run", {}) else described
+    results["run"]["images"] = described["images"]
     as_trained = TrainSettings(**recipe)
     if results["run"] is not described and (reading, run.seed) != (as_trained.only(DataSettings), as_trained.seed):
         results["scored_on"] = described
@@ -130,12 +133,17 @@ def _rescale_into(
     return results
 
 
-def _on_top_of(earlier: dict[str, Any] | None, calibration: dict[str, Any] | None) -> dict[str, Any] | None:
-    """The account of both temperatures, since the first is still in the weights."""
-    if not earlier or earlier["temperature"] == 1:
-        return calibration
-    factor = calibration["temperature"] if calibration else 1.0
-    return earlier | {"temperature": earlier["temperature"] * factor, "log_loss_before": None, "log_loss_after": None}
+def _methods_of(earlier: dict[str, Any], calibration: Calibration | None) -> dict[str, Any]:
+    """The account of the run's methods. It has both temperatures, since the first is still in the weights."""
+    sentences = dict(earlier.get("methods", {}))
+    figures = {name: earlier[name] for name in sentences}
+    first = earlier.get(Temperature.name)
+    if first and first["temperature"] != 1:
+        calibration = Calibration(first["temperature"] * (calibration.temperature if calibration else 1), first["rows"])
+    if calibration:
+        figures[Temperature.name] = asdict(calibration)
+        sentences[Temperature.name] = str(calibration)
+    return figures | {"methods": sentences}
 
 
 def _in_model_order(splits: Splits, config: Any) -> Splits:

@@ -5,16 +5,12 @@ import time
 from collections.abc import Collection
 from typing import Any
 
-import numpy as np
-import torch
 from torch import nn
 
-from hf_dropaut.batches import eval_mode
 from hf_dropaut.comparison.interval import jackknife
 
-from ..data.batching import load_batches, ordered_batches
 from ..training.finish import calibrate_on_validation, fit_once
-from ..training.metrics import score
+from ..training.metrics import measure, score
 from ..training.settings import TrainSettings
 from ..training.setup import Data
 from .methods import MONTE_CARLO, SCALE, UNIFORM
@@ -60,13 +56,7 @@ def score_ways(
 def _score_on_test(model: nn.Module, data: Data, batch_size: int, *, samples: int = 0) -> dict[str, Any]:
     """All metrics as "test", and the headline and the loss "without_group", for each group of rows."""
     task = data.task
-    batches = ordered_batches(data.test, batch_size)
-    measured = []
-    with torch.no_grad(), eval_mode(model):
-        for batch in load_batches(data.test, batches):
-            measured += task.measure(model, batch, samples).tolist()
-    rows = np.array(measured)
-    in_order = rows[np.argsort(np.concatenate(batches))]  # the order by length may differ between seeds
-    without_group = jackknife(len(rows), lambda kept: task.summarise(in_order[kept]))
+    rows = measure(model, data.test, batch_size, task, samples=samples)
+    without_group = jackknife(len(rows), lambda kept: task.summarise(rows[kept]))
     kept_metrics = [name for name in (task.headline, task.loss_metric) if name in without_group]
     return {"test": task.summarise(rows), "without_group": {name: without_group[name] for name in kept_metrics}}

@@ -111,7 +111,9 @@ def build_card(
         architecture=config.model_type,
         classes=list(config.id2label.values()) if task.names_outputs else [],
         settings=read_record(config).settings,
-        usage=_usage(pipeline, repo or PLACEHOLDER, needs_package, task.usage(is_image, run.get("pairs", False))),
+        usage=_usage(
+            pipeline, repo or PLACEHOLDER, needs_package, task.usage(is_image, run.get("pairs", False), config)
+        ),
         note=note,
         max_length=None if is_image or processor.model_max_length > 1e6 else processor.model_max_length,
         results=results,

@@ -4,10 +4,7 @@ import shlex
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from statistics import fmean
 from typing import Any
-
-from transformers.utils import IMAGE_PROCESSOR_NAME
 
 from hf_dropaut.layers.kinds import ELEMENT, KINDS
 
@@ -18,16 +15,16 @@ def summary(task: Task, results: Mapping[str, Any], folder: Path) -> Iterator[st
     yield from _steps_taken(results)
     yield from _scores(task, results)
     yield f"Saved to {folder}. Next:"
-    is_image = (folder / IMAGE_PROCESSOR_NAME).is_file()
-    yield from (f"  {command}" for command in _next_commands(results, folder, is_image=is_image))
+    yield from (f"  {command}" for command in _next_commands(results, folder))
 
 
 def _steps_taken(results: Mapping[str, Any]) -> Iterator[str]:
+    yield from results["methods"].values()
     kinds = defaultdict(list)
     for site, rate in results["drop_rates"].items():
         suffix = site.rpartition(".")[2]
         kinds[suffix if suffix in KINDS else ELEMENT].append(rate)
-    yield "Drop rates: " + ", ".join(f"{kind} {fmean(rates):.3f}" for kind, rates in kinds.items())
+    yield "Drop rates as saved: " + ", ".join(f"{kind} {_range_of(rates)}" for kind, rates in kinds.items())
     vectors = results["scale_vectors"]
     if vectors and vectors["epoch"]:
         uniform = results["test_uniform"]
@@ -38,9 +35,11 @@ def _steps_taken(results: Mapping[str, Any]) -> Iterator[str]:
         )
     elif vectors:
         yield "Scale vectors: not kept, since they brought no clear gain on validation"
-    if calibration := results.get("calibration"):
-        reason = calibration["reason"]
-        yield f"Temperature: {calibration['temperature']:.3g}" + (f", since {reason}" if reason else "")
+
+
+def _range_of(rates: list[float]) -> str:
+    """A mean over sites could be a rate that none of them has."""
+    return " to ".join(dict.fromkeys(f"{rate:.3f}" for rate in (min(rates), max(rates))))
 
 
 def _scores(task: Task, results: Mapping[str, Any]) -> Iterator[str]:
@@ -57,9 +56,9 @@ def _scores(task: Task, results: Mapping[str, Any]) -> Iterator[str]:
         yield "Every test row is also a training row, so the test score says nothing about new data."
 
 
-def _next_commands(results: Mapping[str, Any], folder: Path, *, is_image: bool) -> Iterator[str]:
+def _next_commands(results: Mapping[str, Any], folder: Path) -> Iterator[str]:
     run = results["run"]
-    if is_image:
+    if run.get("images"):
         example = ["picture.png"]
     elif run["pairs"]:
         example = ["The first text.", "--text_pair", "The second."]

@@ -17,6 +17,7 @@ from hf_dropaut.saved.checksum import has_same_weights, weights_checksum
 from hf_dropaut.saved.files import fetch
 from hf_dropaut.saved.learned import LEARNED_FILE, restore_learned, save_learned
 
+from .. import migrations
 from ..reporting.card import build_card, default_name, loading_note, needs_package
 from ..reporting.card_updates import copy_card
 from ..reporting.plots import PLOTS
@@ -135,4 +136,4 @@ def read_results(folder: Path) -> dict[str, Any]:
     """The results of the run that wrote this folder. Empty for a model that was saved some other way."""
     path = folder / RESULTS_FILE
     results = json.loads(path.read_text(encoding="utf-8")) if path.is_file() else {}
-    return results if "run" in results and "drop_rates" in results else {}
+    return migrations.results(results) if "run" in results and "drop_rates" in results else {}

@@ -11,16 +11,16 @@ from typing import Any
 
 from accelerate.utils import load
 from safetensors.torch import load_file, save_file
-from torch import Tensor
 
 from accelerate import Accelerator
 from hf_dropaut.errors import DropAutError
+from hf_dropaut.methods.states import Tensors, save_tensors
 
 from .. import migrations
 from ..storage.disk import needing_room
 from ..storage.ownership import follow_umask
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 PARTIAL = ".partial"
 RESUME_WITH_ROOM = "Free some space, and run the same command with --resume_from_checkpoint latest."
 DATA_CONTENT = "a digest of the data"  # a key of the identity
@@ -35,7 +35,7 @@ class Progress:
 
     step: int = 0
     seconds: float = 0.0
-    steering: dict[str, Any] = field(default_factory=dict)  # the controller's state
+    steering: dict[str, Any] = field(default_factory=dict)  # the methods' state
     best: dict[str, float] | None = None  # the entry of `validation` whose weights are kept
     validation: list[dict[str, float]] = field(default_factory=list)
     rates: list[dict[str, Any]] = field(default_factory=list)
@@ -167,7 +167,7 @@ class Checkpoints:
     keep: int
     is_model: bool = True
 
-    def save(self, progress: Progress, best_weights: dict[str, Tensor], *companions: Any) -> Path:
+    def save(self, progress: Progress, best_weights: Tensors, of_methods: dict[str, Tensors], *companions: Any) -> Path:
         """Write weights, levels, optimiser, schedule and each process's random state aside, then rename.
 
         The `companions`, a config and a processor, make the checkpoint load as a model.
@@ -178,7 +178,7 @@ class Checkpoints:
         self.accelerator.wait_for_everyone()
         try:
             with needing_room(final, RESUME_WITH_ROOM):
-                self._write(partial, progress, best_weights, companions)
+                self._write(partial, progress, best_weights, of_methods, companions)
         except DropAutError:
             shutil.rmtree(partial, ignore_errors=True)
             raise
@@ -194,7 +194,9 @@ class Checkpoints:
         self.accelerator.wait_for_everyone()
         return final
 
-    def _write(self, folder: Path, progress: Progress, best_weights: dict[str, Tensor], companions: Any) -> None:
+    def _write(
+        self, folder: Path, progress: Progress, best_weights: Tensors, of_methods: dict[str, Tensors], companions: Any
+    ) -> None:
         self.accelerator.save_state(str(folder if self.is_model else folder / _TRAINING_STATE))
         self.accelerator.wait_for_everyone()
         if not self.accelerator.is_main_process:
@@ -202,18 +204,20 @@ class Checkpoints:
         for companion in companions:
             companion.save_pretrained(folder)
         save_file(best_weights, folder / _BEST)
+        save_tensors(folder, of_methods)
         state = {"format_version": FORMAT_VERSION, "identity": self.identity, "progress": asdict(progress)}
         (folder / _PROGRESS).write_text(json.dumps(state), encoding="utf-8")
         follow_umask(folder)
         flush(folder)
 
-    def load(self, checkpoint: Path) -> dict[str, Tensor]:
+    def load(self, checkpoint: Path) -> Tensors:
         """Restore the training state, and return the best epoch's weights."""
         state = checkpoint / _TRAINING_STATE if (checkpoint / _TRAINING_STATE).is_dir() else checkpoint
         try:
             load(state / f"random_states_{self.accelerator.process_index}.pkl")  # Accelerate ignores a failure
             self.accelerator.load_state(str(state))
-            return load_file(checkpoint / _BEST)
+            # Copies, since Windows cannot remove a checkpoint while a tensor is mapped from it.
+            return {name: tensor.clone() for name, tensor in load_file(checkpoint / _BEST).items()}
         except Exception as error:
             cause = f"{type(error).__name__}: {str(error)[:200]}"
             raise DropAutError(f"{checkpoint} is damaged ({cause}). Resume from an earlier checkpoint.") from error

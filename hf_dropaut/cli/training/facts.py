@@ -1,10 +1,12 @@
 """The facts about a run that results.json and the card give. No local path goes in, since both are uploaded."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from accelerate import Accelerator
+from hf_dropaut.methods import METHODS, Result
 
 from ..data.report import rows_of
 from ..data.sources import DIGITS
@@ -29,7 +31,6 @@ def describe_run(
         "command": public_command(settings),
         "base_model": None if is_local(settings.model_name_or_path) else settings.model_name_or_path,
         "pretrained": settings.model_name_or_path is not None,
-        "head_start": progress.steering.get("start"),
         "best_epoch": progress.best["epoch"],
         "epochs": progress.validation[-1]["epoch"],
         "still_improving": is_still_improving(task, progress.validation, progress.best),
@@ -39,6 +40,13 @@ def describe_run(
         "processes": accelerator.num_processes,
         "device": accelerator.device.type,
     }
+
+
+def describe_methods(results: Mapping[str, Result]) -> dict[str, Any]:
+    """Each method's figures under its name, or None. "methods" has the same in words, for the card and the terminal."""
+    figures = {name: asdict(result) for name, result in results.items()}  # type: ignore[call-overload]
+    sentences = {name: str(result) for name, result in results.items()}
+    return dict.fromkeys(method.name for method in METHODS) | figures | {"methods": sentences}
 
 
 def is_still_improving(task: Task, validation: Sequence[Mapping[str, float]], best: Mapping[str, float]) -> bool:
@@ -59,6 +67,7 @@ def describe_data(settings: TrainSettings, splits: Splits) -> dict[str, Any]:
     return {
         "dataset": name,
         "dataset_id": hub_id,
+        "images": splits.train.columns.is_image,
         "pairs": len(splits.train.columns.inputs) == 2,
         "examples": {split: len(part) for split, part in splits.parts().items()},
         "rows": {split: rows_of(splits, split) for split in splits.parts()},

@@ -1,6 +1,6 @@
 """What follows training: scale vectors, a temperature, and the files of a finished run."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import asdict
 from datetime import timedelta
 from pathlib import Path
@@ -8,20 +8,18 @@ from typing import Any
 
 import numpy as np
 from torch import distributed, nn
-from tqdm.auto import tqdm
 
 from accelerate import PartialState
-from hf_dropaut.heads import why_not_change_head
-from hf_dropaut.heads.sample import MAX_ROWS
-from hf_dropaut.inference import calibrate, fit_scale_vectors, unit_statistics
+from hf_dropaut.inference import Calibration, calibrate, fit_scale_vectors, unit_statistics
 from hf_dropaut.inference.scale_sites import scale_layers
 from hf_dropaut.layers import named_layers
 from hf_dropaut.patching.models import refresh_guards
 
-from ..data.batching import Batch, Examples, load_batches, ordered_batches, shuffled_batches, spread_batch
+from ..data.batching import load_batches, ordered_batches, shuffled_batches, spread_batch
 from ..reporting.plots import draw_plots
 from ..storage.folders import plain_if_foldable, write_model_folder
 from ..storage.ownership import staged
+from .command_run import validation_batches
 from .setup import Data
 
 PROBE_EXAMPLES = 64  # that rates and activations are measured on
@@ -53,21 +51,9 @@ def fit_once(model: Any, data: Data, batch_size: int, seed: int, **options: Any)
     }
 
 
-def calibrate_on_validation(model: nn.Module, data: Data, batch_size: int, seed: int) -> dict[str, Any] | None:
-    """Fold a temperature into the model, in every process. None for a task that has no use for one."""
-    if why_not_change_head(model):
-        return None
-    rows = np.random.default_rng(seed).permutation(len(data.validation.labels))[:MAX_ROWS]
-    return asdict(calibrate(model, my_batches(data.validation, batch_size, rows, "Calibrating")))
-
-
-def my_batches(examples: Examples, size: int, indices: np.ndarray | None, stage: str) -> Iterable[Batch]:
-    """This process's share of the batches, with a progress bar if they take more than a moment."""
-    state = PartialState()
-    batches = load_batches(
-        examples, ordered_batches(examples, size, indices)[state.process_index :: state.num_processes]
-    )
-    return tqdm(batches, stage, unit="batch", leave=False, delay=2) if state.is_local_main_process else batches
+def calibrate_on_validation(model: nn.Module, data: Data, batch_size: int, seed: int) -> Calibration:
+    """Fold a temperature into a model whose run is over, in every process."""
+    return calibrate(model, validation_batches(data.validation, batch_size, seed))
 
 
 def write_run(

@@ -37,6 +37,7 @@ def fit(
 
     They differ under the DropAut paper's protocol: choose the epoch on validation data, then train afresh on all.
     With `stock`, the model is neither patched nor steered.
+    The caller may fit scale vectors, and then finishes the loop's `steering`.
     """
 
     def start(
@@ -49,10 +50,9 @@ def fit(
         groups = settings.only(LoopSettings), settings.only(OptimizerSettings)
         loop = loop_class(accelerator, model, data, *groups, checkpoints, replay)
         set_seed(settings.seed + 1, device_specific=True)  # each process draws its own masks
-        if resume and progress:
-            loop.resume(resume, progress)
-        else:
-            loop.start_head()
+        loop.begin(resume, progress or None)
+        if not stock:
+            loop.steering.announce()
         return loop
 
     loop = start(setup.data, checkpoints, resume, None)
@@ -64,7 +64,7 @@ def fit(
         loop = start(setup.all_data, checkpoints, latest, progress)
         progress.seconds += loop.run().seconds
     if settings.lora:
-        loop.model = loop.model.merge_and_unload()
+        loop.model = loop.steered_run.model = loop.model.merge_and_unload()
     setup.data.task.finish(loop.model)
     return loop, progress
 

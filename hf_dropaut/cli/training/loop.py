@@ -4,7 +4,7 @@ import itertools
 import math
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, nullcontext
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
@@ -17,14 +17,14 @@ from tqdm.auto import tqdm
 import hf_dropaut as hd
 from accelerate import Accelerator
 from hf_dropaut.errors import TrainingStoppedError
-from hf_dropaut.heads.start import rows_to_read, why_not_start_head
 from hf_dropaut.layers import all_layers, named_layers
+from hf_dropaut.methods.dropout.dial import measured_rate
+from hf_dropaut.methods.states import Tensors
 
 from ..data.batching import Batch, load_batches, shuffled_batches, spread_batch
 from .checkpoints import Checkpoints, Progress
-from .finish import my_batches
+from .command_run import CommandRun, options_of
 from .interrupts import StopRequest, deferred_signals
-from .loop_steering import LossLog, ValidationBatches, held_strength, is_steered, mean_rate, replayed
 from .metrics import score
 from .optimizers import build_optimizer, build_schedule
 from .settings import LoopSettings, OptimizerSettings
@@ -33,7 +33,6 @@ from .setup import Data
 _RATE_RECORDS = 40  # points on the plot of rates over time
 _RATE_PROBE = 2  # examples that each point is measured on
 _ORDER = 10  # a random stream
-_HEAD_SAMPLE = 12  # another
 
 
 class TrainingLoop:
@@ -71,7 +70,10 @@ class TrainingLoop:
         optimizer = build_optimizer(model, optimizing)
         schedule = build_schedule(optimizer, optimizing, self.total_steps, self.steps_per_epoch)
         self.wrapped, self.optimizer, self.schedule = accelerator.prepare(model, optimizer, schedule)
-        self.steering = self._start_steering(replay)
+        self.steered_run = CommandRun(
+            model, data, settings, total_steps=self.total_steps, rows_per_step=self.batch_size, validates=self.validates
+        )
+        self.steering = hd.Steering(options_of(settings, self.steered_run, replay))
 
         self.progress = Progress()
         self.best_weights: dict[str, Tensor] = {}
@@ -80,64 +82,40 @@ class TrainingLoop:
 
     @property
     def drop_rate(self) -> float:
-        return mean_rate(self.model, self._probe())
+        return measured_rate(self.model, self._probe())
 
-    def start_head(self) -> None:
-        """Call this before the first step of a run that is not resumed."""
-        settings, train = self.settings, self.data.train
-        if settings.no_head_start or not isinstance(self.steering, hd.Steering) or why_not_start_head(self.model):
-            return
-        order = np.random.default_rng([settings.seed, _HEAD_SAMPLE]).permutation(len(train.labels))
-        rows = order[: max(1, rows_to_read(self.total_steps * self.batch_size))]
+    def begin(self, checkpoint: Path | None, progress: Progress | None) -> None:
+        """Start afresh, or from a checkpoint and its progress."""
         began = time.monotonic()
-        start = hd.start_head(self.model, my_batches(train, settings.eval_batch_size, rows, "Starting the head"))
-        self.progress.seconds += time.monotonic() - began
-        if start.reason is None:
-            self.steering.note_start(str(start))
-            self.accelerator.print(start)
-
-    def resume(self, checkpoint: Path, progress: Progress) -> None:
-        assert self.checkpoints is not None
-        self.progress = progress
-        self.best_weights = self.checkpoints.load(checkpoint)
-        self.last_checkpoint = checkpoint
-        self.steering.load_state_dict(progress.steering | {"step": progress.step})
+        self.steered_run.is_resumed = progress is not None
+        self.steering.begin(self.steered_run)
+        self.progress.seconds = time.monotonic() - began
+        if checkpoint and progress and self.checkpoints:
+            self.progress = progress
+            self.best_weights = self.checkpoints.load(checkpoint)
+            self.last_checkpoint = checkpoint
+            self.steering.load_state_dict(progress.steering | {"step": progress.step}, checkpoint)
 
     def run(self, on_last_epoch: Callable[[Any], None] | None = None) -> Progress:
-        """Train to the last step, and leave the best epoch's weights in the model.
+        """Train to the last step, and leave the best epoch's weights in the model. `steering` has yet to finish.
 
         `on_last_epoch` is shown the model before that, unless the last epoch is the best.
         """
         progress = self.progress
         self._started = time.monotonic() - progress.seconds
-        with ExitStack() as cleanup:
-            cleanup.callback(self.steering.abandon)
+        try:
             self._train()
             self._note_progress()
-            self.steering.close(kept_step=int(progress.best["step"]) if progress.best else None)
-        if progress.best and progress.best["step"] != progress.step:
-            if on_last_epoch is not None:
-                on_last_epoch(self.model)
-            self.model.load_state_dict(self.best_weights)
+            kept_step = int(progress.best["step"]) if progress.best else progress.step
+            if kept_step != progress.step:
+                if on_last_epoch is not None:
+                    on_last_epoch(self.model)
+                self.model.load_state_dict(self.best_weights)
+            self.steering.end_training(kept_step)
+        except BaseException:
+            self.steering.abandon()
+            raise
         return progress
-
-    def _start_steering(self, replay: Progress | None) -> hd.Steering | LossLog:
-        settings = self.settings
-        if not is_steered(self.model):
-            return LossLog(self.total_steps, lambda: self.drop_rate)
-        if settings.strength is not None:
-            return hd.steer(self.model, total_steps=self.total_steps, schedule=held_strength(settings.strength))
-        if replay:
-            return hd.steer(self.model, total_steps=self.total_steps, schedule=replayed(replay, self.steps_per_epoch))
-        size = settings.per_device_train_batch_size
-        return hd.steer(
-            self.model,
-            held_out=ValidationBatches(self.data.validation, size, settings.seed, self.accelerator),
-            loss_fn=self._loss,
-            total_steps=self.total_steps,
-            epochs=self.total_steps / self.steps_per_epoch,
-            calibrate=False,  # that is for the best epoch's weights, which are not loaded yet
-        )
 
     def _train(self) -> None:
         progress = self.progress
@@ -254,13 +232,15 @@ class TrainingLoop:
             return
         if not all(parameter.isfinite().all() for parameter in self.model.parameters()):
             self._diverged(f"The weights are not finite after step {self.progress.step}.")
-        self._note_progress()
+        tensors = self._note_progress()
         companions = (self.model.config, self.data.processor)
-        self.last_checkpoint = self.checkpoints.save(self.progress, self.best_weights, *companions)
+        self.last_checkpoint = self.checkpoints.save(self.progress, self.best_weights, tensors, *companions)
 
-    def _note_progress(self) -> None:
+    def _note_progress(self) -> dict[str, Tensors]:
+        """Bring `progress` up to date. Returns the methods' tensors, which it cannot hold."""
         self.progress.seconds = time.monotonic() - self._started
-        self.progress.steering = self.steering.state_dict()
+        self.progress.steering, tensors = self.steering.data_and_tensors()
+        return tensors
 
     def _how_to_resume(self) -> str:
         return f"Saved {self.last_checkpoint}. To go on, run the same command with --resume_from_checkpoint latest."

@@ -1,37 +1,48 @@
 """Scoring a model on a split, in one process or several."""
 
 import numpy as np
-import torch
 from accelerate.utils import gather_object
 from torch import nn
 
 from accelerate import PartialState
-from hf_dropaut.batches import eval_mode
+from hf_dropaut.batches import held_out_pass
 
-from ..data.batching import Examples, load_batches, ordered_batches
+from ..data.batching import Examples, ordered_batches
 from ..data.progress import with_progress
 from ..tasks import Task, classification
 
 
-def score(
+def my_share(batches: list[np.ndarray]) -> list[np.ndarray]:
+    """Processes share out the batches that one process would run, so no example is padded in or counted twice."""
+    state = PartialState()
+    return batches[state.process_index :: state.num_processes]
+
+
+def measure(
     model: nn.Module,
     examples: Examples,
     batch_size: int,
-    task: Task = classification.TASK,
+    task: Task,
     *,
     indices: np.ndarray | None = None,
     samples: int = 0,
     workers: int = 0,
-) -> dict[str, float]:
-    """The metrics on `examples`, or on those at `indices`; by Monte Carlo if `samples` is given.
+) -> np.ndarray:
+    """The task's row of figures for each example, or for those at `indices`, in their order.
 
-    Processes share out the batches that one process would run, so no example is padded in or counted twice.
+    With `samples`, the predictions are made by Monte Carlo.
     """
-    state = PartialState()
-    batches = ordered_batches(examples, batch_size, indices)[state.process_index :: state.num_processes]
-    loader = load_batches(examples, batches, workers=workers)
-    rows = []
-    with torch.no_grad(), eval_mode(model):
-        for batch in with_progress(loader, "Scoring", len(batches), "batch") if state.is_main_process else loader:
-            rows += task.measure(model, batch, samples).tolist()
-    return task.summarise(np.array(gather_object(rows)))
+    batches = my_share(ordered_batches(examples, batch_size, indices))
+    figures = task.measurements(model, examples, batches, samples, workers)
+    if PartialState().is_main_process:
+        figures = with_progress(figures, "Scoring", len(batches), "batch")
+    with held_out_pass(model):
+        rows = [row for part in figures for row in part.tolist()]
+    places = gather_object([int(place) for batch in batches for place in batch])
+    return np.array(gather_object(rows))[np.argsort(places)]
+
+
+def score(
+    model: nn.Module, examples: Examples, batch_size: int, task: Task = classification.TASK, *, workers: int = 0
+) -> dict[str, float]:
+    return task.summarise(measure(model, examples, batch_size, task, workers=workers))

@@ -14,6 +14,7 @@ from torch import nn
 
 from accelerate import Accelerator
 from hf_dropaut.errors import DropAutError
+from hf_dropaut.steering import Steering
 
 from ..data.report import describe_reading
 from ..data.splits import with_validation_in_train
@@ -36,8 +37,8 @@ from .checkpoints import (
     work_folder,
 )
 from .defaults import with_defaults
-from .facts import describe_run
-from .finish import calibrate_on_validation, fit_once, write_run
+from .facts import describe_methods, describe_run
+from .finish import fit_once, write_run
 from .fit import RETRAIN, fit, start_accelerator
 from .scores import final_scores
 from .settings import TrainSettings, split_commas
@@ -50,6 +51,7 @@ _FREE_ON_RESUME = (
     "gradient_checkpointing",
     "no_scale_vectors",
     "no_calibration",
+    "no_average",
     "scale_method",
     "mc_samples",
     "hub_dataset_id",
@@ -98,7 +100,7 @@ def _train_in(
     recipe_text = yaml.safe_dump(recipe, sort_keys=False, allow_unicode=True)
     check_run_folder(folder, data.processor, RECIPE_FILE)
     given = Path(settings.recipe or "")
-    if given.is_file() and given.read_bytes() != recipe_text.encode() and not checkpoint:
+    if given.is_file() and given.read_text("utf-8-sig", "replace") != recipe_text and not checkpoint:
         check_not_replaced(folder, [settings.recipe])
     if accelerator.is_main_process:
         _report(setup, settings, is_inferred=is_inferred)
@@ -109,12 +111,12 @@ def _train_in(
 
     checkpoints = Checkpoints(accelerator, work, identity, settings.save_total_limit, is_model=not settings.lora)
     loop, progress = fit(accelerator, setup, settings, checkpoints, resume=checkpoint, on_start=on_start)
-    model = loop.model
+    model, steering = loop.model, loop.steering
     del loop  # with the optimiser's state, which makes room for the export
     accelerator.free_memory()
 
     size = settings.eval_batch_size
-    results = _adjust_and_score(model, setup, settings)
+    results = _finish_and_score(model, steering, setup, settings)
     if setup.all_data:  # the retrained model has seen the validation data
         results |= {f"validation_{name}": value for name, value in progress.best_metrics().items()}
         results["conformal"] = None
@@ -137,20 +139,20 @@ def _train_in(
     return results
 
 
-def _adjust_and_score(model: nn.Module, setup: Setup, settings: TrainSettings) -> dict[str, Any]:
+def _finish_and_score(model: nn.Module, steering: Steering, setup: Setup, settings: TrainSettings) -> dict[str, Any]:
     data = setup.data
     size = settings.eval_batch_size
     vectors = None
     if data.task.has_classes and not settings.no_scale_vectors:
         options = {"method": settings.scale_method, "before_calibration": settings.calibrates}
         vectors = fit_once(model, data, size, settings.seed, **options)
-    calibration = calibrate_on_validation(model, data, size, settings.seed) if settings.calibrates else None
+    steering.finish()
     trained_on = with_validation_in_train(setup.splits) if setup.all_data else setup.splits
     in_train = trained_on.test_in_train()
     results = final_scores(
         model, data, in_train, size, settings.mc_samples, settings.seed, is_calibrated=settings.calibrates
     )
-    return results | {"scale_vectors": vectors, "calibration": calibration}
+    return results | {"scale_vectors": vectors} | describe_methods(steering.results)
 
 
 def _check_output_dir(folder: Path, *, overwrite: bool, resume: bool) -> None:
@@ -176,7 +178,7 @@ def _report(setup: Setup, settings: TrainSettings, *, is_inferred: bool) -> None
 def _identity(recipe: dict[str, Any], setup: Setup, processes: int) -> dict[str, Any]:
     """What must be the same for a checkpoint to be resumed.
 
-    The checksum is of the rows as the model gets them, by their labels and lengths. Earlier releases kept only that.
+    The checksum is of the rows as the model gets them, by their labels and lengths.
     """
     data = setup.data
     digest = hashlib.sha256(json.dumps(data.classes).encode())

@@ -3,24 +3,22 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
 from typing import Any
 
 import numpy as np
-import torch
-from accelerate.utils import gather_object, set_seed
+from accelerate.utils import set_seed
 from torch import nn
 
 from accelerate import PartialState
-from hf_dropaut.batches import eval_mode
 from hf_dropaut.inference import drop_rates
 from hf_dropaut.inference.scale import uniform_scaling
 from hf_dropaut.layers import named_layers
 
-from ..data.batching import Examples, spread_batch
+from ..data.batching import spread_batch
 from ..data.splits import stratified_order
 from ..reporting.plots import RELIABILITY_BINS
-from .finish import PROBE_EXAMPLES, calibrate_on_validation, my_batches
+from .finish import PROBE_EXAMPLES, calibrate_on_validation
+from .metrics import measure
 from .setup import Data
 from .uncertainty import describe_errors
 
@@ -40,18 +38,15 @@ def final_scores(
 ) -> dict[str, Any]:
     """Score the finished model. `in_train` says of each test row whether the model was trained on a copy of it."""
     task = data.task
-    measure = partial(_measure, model, data, batch_size)
-    validation_rows = measure(data.validation, None, "Scoring validation")
+    validation_rows = measure(model, data.validation, batch_size, task)
     validation = task.summarise(validation_rows)
-    groups = [indices for indices in (np.flatnonzero(~in_train), np.flatnonzero(in_train)) if len(indices)]
-    by_group = [measure(data.test, indices, "Scoring test") for indices in groups]
-    rows = np.concatenate(by_group)
+    rows = measure(model, data.test, batch_size, task)
     test = task.summarise(rows)
 
     results: dict[str, Any] = {f"validation_{name}": value for name, value in validation.items()}
     results |= {f"test_{name}": value for name, value in test.items()}
     if in_train.any():
-        unseen = {} if in_train.all() else task.summarise(by_group[0])
+        unseen = {} if in_train.all() else task.summarise(rows[~in_train])
         results["test_unseen"] = {"examples": int((~in_train).sum()), **unseen}
     results["drop_rates"] = drop_rates(model, spread_batch(data.validation, min(PROBE_EXAMPLES, batch_size)))
     results["conformal"] = describe_errors(model, data, validation_rows, batch_size)
@@ -76,8 +71,8 @@ def _ways_of_predicting(
 ) -> dict[str, Any]:
     """The model, whose scores are `test`, beside itself without scale vectors, and by Monte Carlo."""
 
-    def score(indices: np.ndarray | None, stage: str, samples: int = 0) -> dict[str, float]:
-        return data.task.summarise(_measure(model, data, batch_size, data.test, indices, stage, samples))
+    def score(indices: np.ndarray | None, samples: int = 0) -> dict[str, float]:
+        return data.task.summarise(measure(model, data.test, batch_size, data.task, indices=indices, samples=samples))
 
     is_scaled = any(layer.scaled for layer in named_layers(model).values())
     count = len(data.test.labels)
@@ -85,18 +80,18 @@ def _ways_of_predicting(
     if mc_samples and count > MC_EXAMPLES:
         count = MC_EXAMPLES
         sample = stratified_order(data.test.labels, np.random.default_rng(seed))[:count]
-    scaled = test if sample is None else score(sample, "Scoring a sample")
+    scaled = test if sample is None else score(sample)
     inference = {"examples": count, "samples": mc_samples, "uniform": scaled, "non_uniform": scaled}
     uniform = test
     with uniform_scaling(model), _head_restored(model, len(data.classes)):
         if is_scaled:
             if is_calibrated:  # the vectors' temperature would be unfair to the model without them
                 calibrate_on_validation(model, data, batch_size, seed)
-            uniform = score(None, "Scoring without scale vectors")
-            inference["uniform"] = uniform if sample is None else score(sample, "Scoring a sample")
+            uniform = score(None)
+            inference["uniform"] = uniform if sample is None else score(sample)
         if mc_samples:
             set_seed(seed + PartialState().process_index)
-            inference["monte_carlo"] = score(sample, "Monte Carlo", mc_samples)
+            inference["monte_carlo"] = score(sample, mc_samples)
     return {"test_uniform": uniform, "inference": inference}
 
 
@@ -110,23 +105,6 @@ def _head_restored(model: nn.Module, classes: int) -> Iterator[None]:
     finally:
         for parameter, values in saved:
             parameter.data.copy_(values)
-
-
-def _measure(
-    model: nn.Module,
-    data: Data,
-    batch_size: int,
-    examples: Examples,
-    indices: np.ndarray | None,
-    stage: str,
-    samples: int = 0,
-) -> np.ndarray:
-    """The task's rows of figures, from all processes."""
-    rows = []
-    with torch.no_grad(), eval_mode(model):
-        for batch in my_batches(examples, batch_size, indices, stage):
-            rows += data.task.measure(model, batch, samples).tolist()
-    return np.array(gather_object(rows))
 
 
 def reliability(confidences: np.ndarray, is_correct: np.ndarray) -> list[dict[str, float]]:

@@ -13,6 +13,7 @@ from hf_dropaut.layers.kinds import KINDS
 
 from ..data.settings import DataSettings, check_range, flag
 from ..reporting.card import check_licence
+from ..sharing.hub import check_dataset_id
 from ..tasks import all_tasks, task_named
 
 SCHEDULES = ("linear", "cosine", "constant", "constant_with_warmup", "exponential")
@@ -94,6 +95,9 @@ class LoopSettings:
     seed: int = flag(42, "Decides the splits, the initial weights, the batches and the masks.")
     strength: float | None = flag(None, "Hold the strength at this value, from 0 to 1, in place of steering it.")
     no_head_start: bool = flag(False, "Do not start a pretrained model's new head from a linear probe.")
+    no_average: bool = flag(False, "With --lora, do not let a language model's adapter end as its mean over the run.")
+    no_calibration: bool = flag(False, "Do not fold a temperature into a classifier or a tagger after training.")
+    retrain_on_all: bool = flag(False, "Then train afresh, for the chosen number of epochs, on train and validation.")
     dataloader_num_workers: int = flag(0, "Processes that prepare batches.")
     metric_for_best_model: str = flag(
         "accuracy", "The metric that picks the epoch, or loss. A task without accuracy uses its first."
@@ -104,6 +108,11 @@ class LoopSettings:
     @property
     def best_metric(self) -> str:
         return self.metric_for_best_model.removeprefix("eval_").removeprefix("macro_")
+
+    @property
+    def calibrates(self) -> bool:
+        """A retrained model has seen the validation data, on which it would look surer than it is."""
+        return not (self.no_calibration or self.retrain_on_all)
 
     @property
     def eval_batch_size(self) -> int:
@@ -119,10 +128,8 @@ class TrainSettings(LoopSettings, OptimizerSettings, DropoutSettings, ModelSetti
         None, "classification, multi-label, regression, token-classification or causal-lm. Default: what the data show."
     )
     mixed_precision: str | None = flag(None, "no, bf16 or fp16. Default: Accelerate's configuration.")
-    retrain_on_all: bool = flag(False, "Then train afresh, for the chosen number of epochs, on train and validation.")
     no_scale_vectors: bool = flag(False, "Do not fit a scale vector after training.")
     scale_method: str = flag("projected", "How the scale vector is fitted: projected or paper.")
-    no_calibration: bool = flag(False, "Do not fold a temperature into a classifier or a tagger after training.")
     mc_samples: int = flag(8, "Samples for the Monte Carlo row of results.json; 0 to leave it out.")
 
     output_dir: str | None = flag(None, "Where the model, its card and the results go. Default: runs/RECIPE.")
@@ -150,11 +157,6 @@ class TrainSettings(LoopSettings, OptimizerSettings, DropoutSettings, ModelSetti
     def private(self) -> bool | None:
         """What the user asked the repository to be, if anything."""
         return self.hub_private_repo if self.hub_private_repo or self.public else None
-
-    @property
-    def calibrates(self) -> bool:
-        """A retrained model has seen the validation data, on which it would look surer than it is."""
-        return not (self.no_calibration or self.retrain_on_all)
 
     def only(self, group: type[Group]) -> Group:
         """One group of these settings, for a function that needs no others."""
@@ -186,6 +188,7 @@ class TrainSettings(LoopSettings, OptimizerSettings, DropoutSettings, ModelSetti
         known = {name: None for task in all_tasks().values() for name in task.metrics}
         check_choice("--metric_for_best_model", self.best_metric, [*known, "loss"])
         check_licence(self.license)
+        check_dataset_id(self.hub_dataset_id)
         if self.public and self.hub_private_repo:
             raise DropAutError("--public and --hub_private_repo exclude each other. Give one.")
         if self.task is not None and self.best_metric not in (*task_named(self.task).metrics, "accuracy", "loss"):

@@ -1,17 +1,18 @@
 """`calibrate`: one pass over held-out batches, a fit that all processes share, and the change to the weights."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import nn
 
-from ...batches import unwrap
+from ...batches import LossFunction, unwrap
 from ...heads.finding import UnsuitableHeadError, why_not_change_head
-from ...heads.passes import read_in_every_process
+from ...heads.reading import read_in_every_process
 from ...heads.sample import Batch
 from .evidence import Evidence, read_evidence
-from .temperature import LossCurves, fit_temperature
+from .loss_check import own_loss
+from .temperature import Predictions, fit_temperature
 
 MIN_ROWS = 50
 
@@ -37,6 +38,8 @@ class Calibration:
     def __str__(self) -> str:
         if self.reason is not None:
             return f"The temperature stays 1: {self.reason}."
+        if self.log_loss_before is None:
+            return f"A temperature of {self.temperature:.3g} is folded into the last layer."
         return (
             f"A temperature of {self.temperature:.3g} took the log-loss from {self.log_loss_before:.3f} "
             f"to {self.log_loss_after:.3f} on {self.rows:,} held-out rows."
@@ -58,43 +61,56 @@ def calibrate(model: nn.Module, held_out: Iterable[Batch] | Batch) -> Calibratio
             arguments with "labels", or `(inputs, labels)`. The model sees at most 4,096 rows in each process, once.
             They are spread over the whole set if it has a length, and are otherwise the first.
     """
+    return calibrate_unless(model, held_out, own_loss, lambda temperature: None)
+
+
+def calibrate_unless(
+    model: nn.Module, held_out: Iterable[Batch] | Batch, loss_fn: LossFunction, why_not: Callable[[float], str | None]
+) -> Calibration:
+    """`calibrate` for a model that was trained on `loss_fn`. `why_not` may refuse the temperature that is found."""
     if reason := why_not_change_head(model):
         return Calibration(reason=reason)
     model = unwrap(model)
     try:
-        evidence = _pooled(read_in_every_process(model, held_out, read_evidence))
+        shares = read_in_every_process(model, held_out, lambda model, batches: read_evidence(model, batches, loss_fn))
+        evidence = _pool(shares)
     except UnsuitableHeadError as error:
         return Calibration(reason=str(error))
 
     head = model.get_submodule(evidence.head)
     is_half = any(parameter.dtype in (torch.float16, torch.bfloat16) for parameter in head.parameters(recurse=False))
-    rows = len(evidence.curves.counts)
-    before = evidence.curves.mean_loss()
+    rows = evidence.predictions.rows
+    before = evidence.predictions.mean_loss()
     if rows < MIN_ROWS:
-        reason = f"{rows} held-out rows are too few to fit one, which takes {MIN_ROWS}"
-        return Calibration(1.0, rows, before, before, reason)
-    fit = fit_temperature(evidence.curves, powers_of_two=is_half)
+        return Calibration(1.0, rows, before, before, too_few(rows))
+    fit = fit_temperature(evidence.predictions, powers_of_two=is_half)
     if not fit.is_clear_gain:
         candidates = "power of two, as half-precision weights need," if is_half else "value"
         reason = f"no other {candidates} clearly lowers the log-loss on {rows:,} held-out rows"
+        return Calibration(1.0, rows, before, before, reason)
+    if reason := why_not(fit.temperature):
         return Calibration(1.0, rows, before, before, reason)
     if not _divide(head, fit.temperature):
         return Calibration(1.0, rows, before, before, "the last layer's weights would overflow")
     return Calibration(fit.temperature, rows, before, fit.log_loss)
 
 
-def _pooled(shares: Sequence[Evidence]) -> Evidence:
+def too_few(rows: int) -> str:
+    return f"{rows} held-out rows are too few to fit one, which takes {MIN_ROWS}"
+
+
+def _pool(shares: Sequence[Evidence]) -> Evidence:
     """All the evidence as one. Processes that read the same rows count once."""
     if not shares:
         raise UnsuitableHeadError("there are no labelled held-out rows")
     distinct: list[Evidence] = []
     for share in shares:
-        if not any(share.curves.is_close_to(other.curves) for other in distinct):
+        if not any(share.predictions.is_close_to(other.predictions) for other in distinct):
             distinct.append(share)
     doubts = set.intersection(*(share.doubts for share in distinct))
     if doubts:
         raise UnsuitableHeadError(min(doubts))
-    return Evidence(shares[0].head, LossCurves.joined([share.curves for share in distinct]), doubts)
+    return Evidence(shares[0].head, Predictions.joined([share.predictions for share in distinct]), doubts)
 
 
 @torch.no_grad()

@@ -1,14 +1,17 @@
-"""The held-out pass: which layer gives the logits, and each row's loss at each temperature."""
+"""The held-out pass: which layer gives the logits, and what it predicts for each row."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
 
 from torch import Tensor, nn
 
+from ... import processes
+from ...batches import LossFunction
 from ...heads.finding import UnsuitableHeadError, problem_type
-from ...heads.passes import NOT_CLASSES, classes_of, run_to_head
+from ...heads.reading import NOT_CLASSES, classes_of, run_to_head
 from ...heads.sample import Batch
-from .temperature import LossCurves
+from .loss_check import require_loss_of_logits
+from .temperature import MAX_LOGITS, Predictions
 
 _ONE_HOT = "the labels are one-hot, which could mean a softmax or sigmoids, so give each row's class as a number"
 _NOT_LOGITS = "the model's outputs look like estimates of the labels, as in a regression, and not like logits"
@@ -19,35 +22,55 @@ class Evidence:
     """What a pass found. `doubts` are reasons not to calibrate that count only if they hold of all the rows."""
 
     head: str
-    curves: LossCurves
+    predictions: Predictions
     doubts: set[str]
 
 
-def read_evidence(model: nn.Module, batches: Iterable[Batch]) -> Evidence | None:
-    """Run the model on each batch, and keep none of its logits. None if no row has a label."""
+def read_evidence(model: nn.Module, batches: Iterable[Batch], loss_fn: LossFunction) -> Evidence | None:
+    """Run the model on each batch. None if no row has a label."""
     head = None
-    parts = []
+    sample = _EvenSample(MAX_LOGITS // processes.count())
     is_declared = problem_type(model) == "multi_label_classification"
-    is_one_hot = True
+    is_one_hot = not is_declared
     raw_error = 0.0  # how much further the outputs are from yes-or-no labels than their sigmoids are
     for batch in batches:
+        is_first = head is None
         head, logits, labels = run_to_head(model, batch, head)
         if labels.numel() == logits.numel():
             answers = _answers(logits, labels)
-            parts.append(LossCurves.of_answers(logits, answers))
-            if not is_declared:
-                is_one_hot &= logits.shape[-1] > 1 and bool((answers.sum(-1) == 1).all())
-                errors = (logits.float() - answers).square() - (logits.float().sigmoid() - answers).square()
-                raw_error += float(errors[answers >= 0].sum())
-                continue
+            sample.add(Predictions.of_answers(logits, answers))
+            is_one_hot &= logits.shape[-1] > 1 and bool((answers.sum(-1) == 1).all())
+            errors = (logits.float() - answers).square() - (logits.float().sigmoid() - answers).square()
+            raw_error += float(errors[answers >= 0].sum())
         else:
-            parts.append(LossCurves.of_classes(logits, classes_of(logits, labels)))
-        is_one_hot = False
+            sample.add(Predictions.of_classes(logits, classes_of(logits, labels)))
+            is_one_hot = False
+        if is_first:
+            require_loss_of_logits(model, head, batch, loss_fn)
 
-    if head is None or not any(len(part.counts) for part in parts):
+    if head is None or not sample.rows_seen:
         return None
-    doubts = {doubt for doubt, holds in ((_ONE_HOT, is_one_hot), (_NOT_LOGITS, raw_error < 0)) if holds}
-    return Evidence(head, LossCurves.joined(parts), doubts)
+    doubts = {_ONE_HOT} if is_one_hot else set()
+    if raw_error < 0 and not is_declared:
+        doubts.add(_NOT_LOGITS)
+    return Evidence(head, Predictions.joined(sample.parts), doubts)
+
+
+class _EvenSample:
+    """Evenly spaced rows of all that are added, with at most `limit` logits if one row has fewer."""
+
+    def __init__(self, limit: int) -> None:
+        self.parts: list[Predictions] = []
+        self.rows_seen = 0
+        self._limit = limit
+        self._stride = 1
+
+    def add(self, part: Predictions) -> None:
+        self.parts.append(part.every(self._stride, start=-self.rows_seen % self._stride))
+        self.rows_seen += part.rows
+        while self._stride < self.rows_seen and sum(kept.logits.numel() for kept in self.parts) > self._limit:
+            self.parts = [Predictions.joined(self.parts).every(2)]
+            self._stride *= 2
 
 
 def _answers(logits: Tensor, labels: Tensor) -> Tensor:
