@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from accelerate.utils import set_seed
 
 from ..errors import DropAutError
+from ..skipping import networks_of
 from ..trainers.one_line import steer
 from .building import MakeTrainer, TrainerSource
 from .metrics import LOG_LOSS, MetricChoice
@@ -67,6 +68,7 @@ def compare(
     with source.trainer(chosen_seeds[0]) as trainer:
         choice = MetricChoice.of(trainer, metric, greater_is_better)
         _check_test(trainer, test, options.get("held_out"), choice)
+        skips_tokens = bool(options.get("skip_tokens")) or networks_of(trainer.model) is not None
     del trainer
 
     runs: list[ScoredRun] = []
@@ -76,7 +78,7 @@ def compare(
         name, is_greater_better = choice.choose(list(runs[0].scores))
         if progress:
             print(_progress_line(runs, 2 * len(chosen_seeds), name, origin), file=sys.stderr, flush=True)
-    return _judge(runs, name, is_greater_better, weighs_time=bool(options.get("skip_tokens")))
+    return _judge(runs, name, is_greater_better, weighs_time=skips_tokens)
 
 
 def _parse_seeds(seeds: int | Iterable[int]) -> tuple[int, ...]:

@@ -3,6 +3,7 @@
 The objects are restored in place. Copies would lose their links, such as that of a loss to the callback that sets it.
 """
 
+import io
 import random
 import weakref
 from collections import Counter, OrderedDict, defaultdict, deque
@@ -16,6 +17,7 @@ import torch
 import transformers
 from torch import Tensor, nn
 
+from ..errors import DropAutError
 from .contents import CONTAINERS, MAX_ITEMS, PLAIN, has_own_state, walk
 
 _MAX_NUMBERS = 2**16  # a larger array holds data or weights, and is not copied
@@ -35,10 +37,21 @@ class SharedState:
         else:
             known = self._of_first
             parts = [value for value in walk(parts) if id(value) in known and known[id(value)]() is value]
+            _refuse_iterators(parts)
         with ExitStack() as undo:
             for value in walk(parts):
                 _restore_later(value, undo)
             yield
+
+
+def _refuse_iterators(shared: Sequence[object]) -> None:
+    for value in walk(shared):
+        is_harmless = isinstance(value, io.IOBase) or has_own_state(value)  # a file, or one that can be restored
+        if isinstance(value, Iterator) and not is_harmless:
+            raise DropAutError(
+                f"One iterator (a {type(value).__name__}) serves every trainer, so each run would go on where the last "
+                "one stopped. Build it, and whatever holds it, inside make_trainer."
+            )
 
 
 def _references(parts: Sequence[object]) -> Iterator[tuple[int, Callable[[], object]]]:

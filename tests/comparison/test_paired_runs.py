@@ -346,6 +346,7 @@ def test_mistakes_are_refused_before_any_training(tmp_path, trained):
     before = copy.deepcopy(model.state_dict())
     refuses("same model twice", maker(tmp_path, lambda: model))
     torch.testing.assert_close(model.state_dict(), before)
+    refuses("One iterator", maker(tmp_path, parts={"callbacks": [StopAtThirdStep(iter(range(9)))]}))
     refuses("already steered", steered)
     refuses("takes a function", maker(tmp_path)(0))
     refuses("Return a Transformers Trainer", lambda seed: None)
