@@ -60,7 +60,8 @@ def _products(model: nn.Module, name: str, layer: AutoDropout, uses: Counter[int
 
     A sink is the only reader of the site, and sources lie before any residual sum, so either choice is exact.
     """
-    site, owner = layer.site, owner_of(model, layer)
+    site = layer.site
+    owner = owner_of(model, layer)
     choices = []
     if owner is not None and site.sink is not None:
         choices.append([_input_product(lookup(owner, site.sink), layer.scale)])
@@ -74,7 +75,8 @@ def _products(model: nn.Module, name: str, layer: AutoDropout, uses: Counter[int
 
 
 def _input_product(reader: Any, vector: Tensor) -> tuple[Tensor, Tensor]:
-    weight, groups = reader.weight, getattr(reader, "groups", 1)  # (out, in / groups, ...)
+    weight = reader.weight  # (out, in / groups, ...)
+    groups = getattr(reader, "groups", 1)
     factor = vector.view(groups, -1).repeat_interleave(len(weight) // groups, 0)
     return weight, factor.view(*factor.shape, *[1] * (weight.ndim - 2))
 

@@ -111,7 +111,7 @@ def fit_scale_vectors(
         output, labels = run(model, example)
         labelled_rows(model, class_scores(logits_of(output)), labels)
     layers = scale_layers(model, None if sites is None else checked_patterns(sites), example)
-    bar = partial(tqdm, leave=False, delay=2) if progress else _no_bar
+    bar = partial(tqdm, leave=False, delay=2) if progress else partial(tqdm, disable=True)
     with eval_mode(model), _frozen(model), _uniform(list(layers.values())), torch.enable_grad():
         train, validation = _objectives(model, list(layers.values()), example, [train_loader, validation_loader], bar)
         uniform = [torch.ones_like(layer.scale) for layer in layers.values()]
@@ -132,10 +132,6 @@ def fit_scale_vectors(
     refresh_guards(model)
     stored = {name: vector.cpu() for name, vector in zip(layers, kept.vectors, strict=True)}
     return ScaleReport(before, kept.score, kept.epoch, stored, best.score, best.is_clear_gain)
-
-
-def _no_bar(items: Iterable[Any], title: str) -> Iterable[Any]:
-    return items
 
 
 class _Descent:

@@ -175,15 +175,8 @@ class BottleneckDropAut(_PerUnitDropout):
 
 def build_layer(width: int, settings: DropAutConfig, dim: int = -1) -> AutoDropout:
     """The layer that `settings` describes."""
-    for cls in (DropAut, UnitsDropAut, BottleneckDropAut):
-        if cls.variant == settings.variant:
-            return cls(
-                width,
-                rate=settings.rate,
-                constraint=settings.constraint,
-                reduction_ratio=settings.reduction_ratio,
-                scaling=settings.scaling,
-                mode=settings.mode,
-                dim=dim,
-            )
-    return AutoDropout(width, settings, dim)
+    classes = {cls.variant: cls for cls in (DropAut, UnitsDropAut, BottleneckDropAut)}
+    if settings.variant not in classes:
+        return AutoDropout(width, settings, dim)
+    names = ("rate", "constraint", "reduction_ratio", "scaling", "mode")
+    return classes[settings.variant](width, dim=dim, **{name: getattr(settings, name) for name in names})

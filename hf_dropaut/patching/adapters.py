@@ -35,7 +35,7 @@ class SitesInAdapters:
 
 
 def save_sites_with_active_adapter(model: nn.Module) -> None:
-    """Do the same for a module that is added after PEFT has wrapped the model, also to an adapter that was loaded."""
+    """Make the active adapter save a module of ours that was added after PEFT had wrapped the model."""
     holders = [module for module in model.modules() if vars(module).get("peft_config")]
     if holders:
         from .adapter_wrappers import active_adapters, save_sites_with
@@ -45,7 +45,7 @@ def save_sites_with_active_adapter(model: nn.Module) -> None:
 
 
 def save_sites_with_prompts(model: nn.Module) -> None:
-    """Do the same under prompt learning, where PEFT hands the base model nothing."""
+    """Make prompt learning save the sites too. There PEFT hands the base model no config."""
     for module in model.modules():
         is_peft_model = hasattr(type(module), "active_peft_config") and hasattr(type(module), "get_prompt")
         wrapper: Any = module

@@ -175,7 +175,7 @@ def attach(host: nn.Module, side: str, layer: nn.Module, slot: str = SLOT) -> No
 
 
 def _keep_handle(host: nn.Module, handle: Any) -> None:
-    """On the module itself, so that a copy of it has handles to its own hooks."""
+    """Store the handle on the module itself, so that a copy of the module can remove its own hooks."""
     vars(host).setdefault(_HOOKS, []).append(handle)
 
 

@@ -13,9 +13,9 @@ from transformers.models.auto import image_processing_auto, modeling_auto, token
 
 from . import networks
 from .configs import MODEL_TYPE, PatchedConfig, forget_patch, stock_type_of, with_origin
-from .heads import watch_heads
 from .models import PatchedModel, building
 from .record import Record
+from .replaced_heads import watch_heads
 
 PREFIX = "DropAut"
 # Transformers answers these by reading the source of the class's module, which must be the stock one.

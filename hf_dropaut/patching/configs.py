@@ -37,7 +37,7 @@ class PatchedConfig:
         fields |= saved.pop(_GUARDED, {})
         for key in ("model_type", STOCK_TYPE):
             fields.pop(key, None)
-        Record.from_dict(saved)  # which checks it. An old version is migrated when a model is built.
+        Record.from_dict(saved)  # only to check it: a migration may need the model
         self.dropaut = saved
         self.stock_class.__init__(self, **fields)
         forget_changes(self)

@@ -116,13 +116,16 @@ def discover_sites(model: nn.Module, batch: Any) -> list[Site]:
     classifier = next((call for call in reversed(trace.layers) if isinstance(call.module, nn.Linear)), None)
     hidden = {call.path for call in trace.dropouts if not call.is_attention}
     trace.dropouts = [call for call in trace.dropouts if call.path in hidden]  # a shared module counts every call
-    calls, seen = Counter(call.path for call in trace.dropouts), Counter[str]()
+    calls = Counter(call.path for call in trace.dropouts)
+    seen = Counter[str]()
     sites: list[Site] = []
     for call in trace.dropouts:
         is_layer = isinstance(call.module, AutoDropout)
         if is_layer and seen[call.path]:
             continue
-        is_split, can_fold = calls[call.path] > 1 and not is_layer, calls[call.path] == 1 or not is_layer
+        is_shared = calls[call.path] > 1
+        is_split = is_shared and not is_layer
+        can_fold = not (is_shared and is_layer)
         sites.append(
             Site(
                 name=f"{call.path}.{seen[call.path]}" if is_split else call.path,
@@ -143,7 +146,8 @@ def discover_sites(model: nn.Module, batch: Any) -> list[Site]:
         )
         seen[call.path] += 1
     if classifier is not None and not any(site.head for site in sites):
-        path, width = classifier.path, classifier.input.shape[-1]
+        path = classifier.path
+        width = classifier.input.shape[-1]
         sites.append(Site(HEAD, len(sites), path, "input", width, sink=path, head=True, default=False))
     is_from_a_library = "pretrained_cfg" in vars(model) or hasattr(model, "config")
     unseen = _unseen_places(model, sites) if is_from_a_library else []

@@ -14,7 +14,7 @@ from .adapters import SitesInAdapters
 from .attach import install, uninstall
 from .configs import read_record
 from .given_rates import with_given_rates
-from .loading import finish_loading
+from .load_checks import finish_loading
 from .record import Record
 from .skipping import install_skipping
 

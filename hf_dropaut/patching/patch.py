@@ -25,9 +25,9 @@ from .attach import install
 from .classes import become_patched, patched_copy
 from .configs import PatchedConfig, read_record
 from .discovery import discover_sites
-from .heads import watch_heads
-from .loading import warn_if_outputs_change
+from .load_checks import warn_if_outputs_change
 from .record import Record
+from .replaced_heads import watch_heads
 
 Model = TypeVar("Model", bound=nn.Module)
 Config = TypeVar("Config")

@@ -20,14 +20,16 @@ FORMAT_VERSION = 4
 
 @dataclass(frozen=True)
 class Record:
-    """Attributes:
-    settings: What the model was patched with. None if it has only scale vectors or skipping networks.
-    sites: Every site of the model. Empty in a config that no model has been built from.
-    architecture: The class that the sites are those of, whose backbone's paths start with `prefix`.
-    size: The width and the depth that they are those of.
-    discovered: Whether they were found by running the model, and not from the table or the conventions.
-    changes_inference: Whether the stock class would predict differently from the same weights.
-    skipping: Where its token-skipping networks are, if it has any.
+    """How a model was patched, in enough detail to patch it in the same way when it is loaded.
+
+    Attributes:
+        settings: What the model was patched with. None if it has only scale vectors or skipping networks.
+        sites: Every site of the model. Empty in a config that no model has been built from.
+        architecture: The class that the sites are those of, whose backbone's paths start with `prefix`.
+        size: The width and the depth that they are those of.
+        discovered: Whether they were found by running the model, and not from the table or the conventions.
+        changes_inference: Whether the stock class would predict differently from the same weights.
+        skipping: Where its token-skipping networks are, if it has any.
     """
 
     settings: DropAutConfig | None = None

@@ -72,7 +72,9 @@ def _two_layer_head(module: str) -> tuple[Rule, ...]:
 
 def _t5_stack(stack: str, *sublayers: tuple[str, str]) -> tuple[Rule | Blocks, ...]:
     rules = tuple(_branch(name, f"layer.{i}.dropout", f"layer.{i}.{last}") for i, (name, last) in enumerate(sublayers))
-    norm, dropout, optional = f"{stack}.final_layer_norm", f"{stack}.dropout", stack == "decoder"
+    norm = f"{stack}.final_layer_norm"
+    dropout = f"{stack}.dropout"
+    optional = stack == "decoder"
     return (
         Rule(
             f"{stack}.embeddings",

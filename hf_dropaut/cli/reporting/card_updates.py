@@ -11,7 +11,7 @@ from hf_dropaut.errors import DropAutError, brief
 
 from .card import IMPORT_LINE, PLACEHOLDER, literal
 
-# The paragraph on loading, as this release and the earlier ones word it.
+# The paragraph on loading, in every wording that a stored card may have.
 _LOADING_NOTE = re.compile(
     r"^This (is the trainable model|architecture is not part of Transformers|is a stock Transformers model), "
     r"and loading it needs (the hf_dropaut|no other) package\."

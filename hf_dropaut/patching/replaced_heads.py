@@ -13,7 +13,7 @@ from .attach import SLOT, attach, element_layer
 
 @cache
 def watch_heads() -> None:
-    """A plain module has no method of its own for that, so this is PyTorch's hook for all modules."""
+    """Notice replaced heads from now on. A plain module has no hook for that, so this one is for all modules."""
     register_module_module_registration_hook(_on_new_child)
 
 

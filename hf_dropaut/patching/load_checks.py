@@ -55,7 +55,7 @@ def finish_loading(model: Any, info: Any) -> None:
 
 
 def warn_if_outputs_change(settings: DropAutConfig | None) -> None:
-    """For patching weights that are already trained."""
+    """Warn that paper mode changes what trained weights compute."""
     if settings and settings.mode == "paper":
         when = "inference" if settings.scaling == "test" else "training"
         warnings.warn(
@@ -66,7 +66,7 @@ def warn_if_outputs_change(settings: DropAutConfig | None) -> None:
 
 
 def _has_host(model: Any, key: str) -> bool:
-    """Whether the key is a site's, on a module that this model has. Another task head's site is not.
+    """Whether the key belongs to a site on a module that this model has, and not on another task's head.
 
     Only element sites count, since the other kinds cannot change a prediction.
     """
@@ -77,7 +77,7 @@ def _has_host(model: Any, key: str) -> bool:
 
 
 def _required(model: Any, missing: Collection[str]) -> list[str]:
-    """Everything for the class that was saved, and the backbone for a class with another head."""
+    """Return the missing keys that should be there: all for the class that was saved, else the backbone's."""
     if model.config.architectures == [type(model).__name__] and came_with_checkpoint(model.config):
         return [key for key in missing if "pooler" not in key or backbone_path(model)]
     return [key for key in missing if _in_backbone(model, key) and not any(part in key for part in _HEAD_DEPENDENT)]
