@@ -1,6 +1,7 @@
 """A model that skips tokens keeps its networks through every way of building, saving and loading it."""
 
 import copy
+import json
 
 import pytest
 import torch
@@ -105,6 +106,24 @@ def test_an_adapter_holds_its_own_networks(tmp_path, order):
         assert not networks_of(loaded).skips
     loaded.merge_and_unload().save_pretrained(tmp_path / "merged")
     torch.testing.assert_close(logits(hd.load(tmp_path / "merged"), batch), logits(model, batch), rtol=0, atol=1e-5)
+
+
+def assert_predicts(model, path):
+    batch = json.loads(path.read_text())
+    rates, expected = batch.pop("rates"), torch.tensor(batch.pop("logits"))
+    actual = logits(model, {name: torch.tensor(values) for name, values in batch.items()})
+    torch.testing.assert_close(actual, expected, rtol=0, atol=1e-5)
+    assert hd.drop_rates(model) == pytest.approx(rates, abs=1e-6)
+
+
+def test_format_4_still_skips_as_it_did():
+    model = hd.load(FOURTH / "skipping")
+    assert_predicts(model, FOURTH / "skipping/expected.json")
+    assert_predicts(hd.load(FOURTH / "skipping-export"), FOURTH / "skipping-export/predictions.json")
+    base = hd.patch_model(hd.export_plain(model), skip_tokens=True)
+    assert_predicts(
+        PeftModel.from_pretrained(base, FOURTH / "skipping-adapter"), FOURTH / "skipping-adapter/expected.json"
+    )
 
 
 def test_they_are_not_applied_under_another_head(tmp_path):
