@@ -5,10 +5,11 @@ from .base import Method, Options, Outlook, Result
 from .dropout import Dropout
 from .head_start import StartHead
 from .run import HeldOut, Run, UnavailableError
+from .skipping import SkipTokens
 from .temperature import Temperature
 
 # Each hook is called in this order.
-METHODS: list[type[Method]] = [Dropout, StartHead, AveragedAdapter, Temperature]
+METHODS: list[type[Method]] = [Dropout, StartHead, SkipTokens, AveragedAdapter, Temperature]
 
 # A method that applies to a run keeps these later ones out of it.
 EXCLUDES: dict[type[Method], tuple[type[Method], ...]] = {

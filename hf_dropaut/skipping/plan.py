@@ -1,7 +1,7 @@
 """Where a model may skip tokens, and how many it keeps there for a given share of its work."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from statistics import fmean
 from typing import Any, Self
 
@@ -22,8 +22,8 @@ class Recipe:
     first_stage: int
 
 
-TEXT = Recipe(share=0.5, floor=32, first_stage=1)
-IMAGES = Recipe(share=0.4, floor=8, first_stage=2)
+TEXT = Recipe(share=0.55, floor=32, first_stage=1)
+IMAGES = Recipe(share=0.45, floor=8, first_stage=2)
 
 
 @dataclass(frozen=True)
@@ -80,6 +80,10 @@ class Plan:
     def to_dict(self) -> dict[str, Any]:
         return asdict(self) | {"blocks": list(self.blocks)}
 
+    def asking(self, skip_tokens: bool | float) -> Self:
+        """This plan with the share that a later call asks for, if it names one."""
+        return self if isinstance(skip_tokens, bool) else replace(self, share=float(skip_tokens), is_default=False)
+
     def count(self, length: int, keep: int) -> int:
         """How many tokens are left of a row."""
         return min(length, max(self.floor, length * keep // WHOLE))
@@ -107,6 +111,9 @@ class Plan:
             else:
                 hard = middle
         return self._at(hard, way)
+
+    def little_to_save(self) -> str:
+        return f"there is little to save, since most rows are near or under the {self.floor} tokens that each one keeps"
 
     def _at(self, halvings: float, way: str) -> Setting:
         depths = (block / self.depth for block in self.blocks)

@@ -24,7 +24,6 @@ class Skipper(Shortener):
     """Attributes:
     in_training: The setting for training passes, while a run teaches the networks.
     forced: The setting for all passes, which comes before any other.
-    watcher: Is told of each cut, and of the block that it precedes.
     """
 
     def __init__(self, encoder: Encoder, own_networks: SkipNetworks | None = None) -> None:
@@ -34,7 +33,7 @@ class Skipper(Shortener):
         self.hooks: Hooks = []
         self.in_training: Setting | None = None
         self.forced: Setting | None = None
-        self.watcher: Callable[[int, Kept], None] | None = None
+        self._record: list[list[Kept]] | None = None
         self._has_warned = False
 
     @property
@@ -58,7 +57,24 @@ class Skipper(Shortener):
         finally:
             self.forced = before
 
+    @contextmanager
+    def recording(self) -> Iterator[list[list[Kept]]]:
+        """Gives a list that gets, for each pass, what each block computed."""
+        self._record = []
+        try:
+            yield self._record
+        finally:
+            self._record = None
+
     def cut(self, index: int, x: Tensor, slots: Callable[[], Kept]) -> Cut | None:
+        cut = self._choose(index, x, slots)
+        if self._record is not None and index < self.depth:
+            if index == 0:
+                self._record.append([])
+            self._record[-1].append(cut.kept if cut else slots())
+        return cut
+
+    def _choose(self, index: int, x: Tensor, slots: Callable[[], Kept]) -> Cut | None:
         networks = self.networks
         plan = networks.plan
         if index not in plan.blocks or not (setting := self.setting).skips:
@@ -72,10 +88,7 @@ class Skipper(Shortener):
         counts = (kept.lengths * keep // WHOLE).clamp(min=plan.floor).minimum(kept.lengths)
         scores = networks(site, x) + kept.sizes.log()  # a slot is needed once for each token that it stands for
         chosen = best_slots(scores, kept, self.prefix_tokens, width)
-        cut = cut_to(kept, chosen, counts, self._hosts(setting.way, x, kept, chosen, counts))
-        if self.watcher:
-            self.watcher(index, cut.kept)
-        return cut
+        return cut_to(kept, chosen, counts, self._hosts(setting.way, x, kept, chosen, counts))
 
     def _hosts(self, way: str, x: Tensor, kept: Kept, chosen: Tensor, counts: Tensor) -> Tensor | None:
         """The new slot that each skipped token joins. The better half host none, so that they are not diluted."""
@@ -111,15 +124,18 @@ class Skipper(Shortener):
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy is not part of the run that teaches this one."""
-        return super().__getstate__() | {"in_training": None, "forced": None, "watcher": None}
+        return super().__getstate__() | {"in_training": None, "forced": None, "_record": None}
+
+
+def _new_networks(encoder: Encoder, plan: Plan) -> SkipNetworks:
+    networks = SkipNetworks(plan, encoder.width)
+    return networks if networks.weight.is_meta else networks.to(next(encoder.blocks[0].parameters()).device)
 
 
 def attach(model: nn.Module, plan: Plan) -> SkipNetworks:
     """Give the model networks that it keeps. They skip nothing until they have learned."""
     encoder = encoders_in(model)[0]
-    networks = SkipNetworks(plan, encoder.width)
-    if not networks.weight.is_meta:
-        networks.to(next(encoder.blocks[0].parameters()).device)
+    networks = _new_networks(encoder, plan)
     encoder.backbone.add_module(SLOT, networks.train(encoder.backbone.training))
     skipper = vars(encoder.backbone)[_SKIPPER] = Skipper(encoder)
     skipper.install()
@@ -129,7 +145,7 @@ def attach(model: nn.Module, plan: Plan) -> SkipNetworks:
 def attach_for_now(model: nn.Module, plan: Plan, cleanup: ExitStack) -> Skipper:
     """Let the model skip in hooks alone, until `cleanup` is closed. Its modules, tensors and copies stay stock."""
     encoder = encoders_in(model)[0]
-    skipper = Skipper(encoder, SkipNetworks(plan, encoder.width))
+    skipper = Skipper(encoder, _new_networks(encoder, plan))
     for host, handle in skipper.install():
         cleanup.enter_context(left_out_of_copies(host, handle))
     return skipper

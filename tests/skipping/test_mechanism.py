@@ -41,9 +41,9 @@ def last_states(model, batch):
 
 
 def cuts_and_states(model, batch):
-    cuts = {}
-    skipper_of(model).watcher = cuts.__setitem__
-    return cuts, last_states(model, batch)
+    with skipper_of(model).recording() as passes:
+        states = last_states(model, batch)
+    return {index: passes[0][index] for index in PLAN.blocks}, states
 
 
 @pytest.mark.parametrize(("name", "attention"), BOTH_ATTENTIONS)
