@@ -19,6 +19,7 @@ class Job:
     is_image: bool | None = None
     input_count: int | None = None
     layouts: Collection[str | None] | None = None  # of the data files
+    skips_tokens: bool | None = None
     is_comparison: bool = False
 
     def lacks(self, ability: str) -> bool:
@@ -62,6 +63,7 @@ _RULES: list[tuple[str, Callable[[Job], object], str]] = [
     ("mean", lambda job: job.flags.samples is None, "there are no --samples"),
     ("max_new_tokens", lambda job: job.lacks("writes_text"), "the model writes no text"),
     ("coverage", lambda job: job.lacks("has_coverage"), "it is for single-label classifiers and regressions"),
+    ("all_tokens", lambda job: job.skips_tokens is False, "the model skips no tokens"),
     (_FOR_ONE_RUN, lambda job: job.is_comparison, "compare takes --seeds, saves no models and resumes by itself"),
 ]
 # Values that ask for nothing, which any run fulfils. A strength or a rate of 0 is a request like any other.

@@ -97,7 +97,7 @@ def test_an_edited_file_is_read_again(tmp_path):
     ("values", "classes"),
     [
         (["2", "1"], ["1", "2"]),
-        (["1", "-1"], ["-1", "1"]),
+        (["1", "-1", "0"], ["-1", "0", "1"]),
         (["10", "9.0", "+9", "9,00"], ["9", "10"]),
         (["042", "007"], ["007", "042"]),
         (["#sport", "#news"], ["#news", "#sport"]),
@@ -220,6 +220,16 @@ def test_folders_of_splits(tmp_path):
     for folder in ("saved", "shards"):
         splits = load_splits(DataSettings(dataset_name=str(tmp_path / folder)), 0)
         assert (splits.classes, len(splits.train), len(splits.test)) == (["worse", "better"], 32, 4)
+
+
+def test_rows_whose_class_is_withheld_are_left_out_and_counted(tmp_path):
+    rows = Dataset.from_dict({"text": [f"text {number}" for number in range(30)], "label": [-1, 0, 1] * 10})
+    rows.cast_column("label", ClassLabel(names=["worse", "better"])).to_parquet(path := tmp_path / "a.parquet")
+    with pytest.warns(UserWarning, match="10 rows of class -1 are left out"):
+        splits = splits_of(path, test_file=str(path))
+    assert contents(splits)[2][:3] == [("text 1", "worse"), ("text 2", "better"), ("text 4", "worse")]
+    assert len(splits.train) + len(splits.validation) == 20
+    assert splits.test.table.where(2).endswith("row 5")
 
 
 @pytest.mark.parametrize("texts", [('"so they said', 'a screen of 13"'), ('"Great" film', 'the "end')])

@@ -7,7 +7,7 @@ from PIL import Image
 from transformers import AutoImageProcessor
 from transformers.image_utils import load_image
 
-from helpers import IMAGE_FLAGS, train, write_reviews
+from helpers import IMAGE_FLAGS, cli, train, write_reviews
 from hf_dropaut import DropAutError
 from hf_dropaut.cli.data.images import ImageExamples, fit_image_processor
 from hf_dropaut.cli.data.settings import AUGMENTATIONS, DataSettings
@@ -92,6 +92,36 @@ def test_training_on_class_folders(tmp_path):
     assert results["test_accuracy"] > 0.8
 
 
+def folders_of(root, *names):
+    for number, name in enumerate(names):
+        (root / name).mkdir(parents=True)
+        for index in range(10):
+            Image.new("RGB", (2, 2), (number, index, 0)).save(root / name / f"{index}.png")
+    return str(root)
+
+
+@pytest.mark.parametrize("flag", ["dataset_name", "train_file"])
+@pytest.mark.parametrize(
+    ("names", "classes", "test_rows"),
+    [
+        (["Training/a", "Training/b", "Testing/a", "Testing/b"], ["a", "b"], 20),
+        (["seg_train/seg_train/a", "seg_train/seg_train/b", "TestSet/b"], ["a", "b"], 10),
+        (["train/a/images", "train/b/images", "val/images", "test/images"], ["a", "b"], 2),
+        (["car/images", "train/images"], ["car", "train"], 2),
+        (["car", "train"], ["car", "train"], 2),
+    ],
+)
+def test_folders_of_splits_are_told_from_folders_of_classes(tmp_path, flag, names, classes, test_rows):
+    splits = load_splits(DataSettings(**{flag: folders_of(tmp_path, *names)}), 0)
+    assert (splits.classes, len(splits.test), len(splits.train.table.rows)) == (classes, test_rows, 20)
+
+
+@pytest.mark.parametrize("names", [["lernen/a", "lernen/b", "prüfen/a", "prüfen/b"], ["train", "test"]])
+def test_splits_are_not_learned_as_classes(tmp_path, names):
+    with pytest.raises(DropAutError, match="look like splits.*--test_file"):
+        load_splits(DataSettings(folders_of(tmp_path, *names)), 0)
+
+
 def test_training_a_timm_model(tmp_path):
     model = build(
         "wrapped-timm-resnet", pretrained_cfg={"input_size": [3, 32, 32], "mean": [0.5] * 3, "std": [0.5] * 3}
@@ -104,6 +134,7 @@ def test_training_a_timm_model(tmp_path):
         "head",
     ]
     assert AutoImageProcessor.from_pretrained(tmp_path / "run").data_config["input_size"] == (3, 32, 32)
+    assert cli("predict", tmp_path / "run", tmp_path / "photos/test/0.png") == 0
 
 
 @pytest.mark.parametrize("normalize", [True, False])
@@ -111,7 +142,7 @@ def test_small_images_of_one_size_skip_the_processor_but_match_it(normalize):
     split = load_splits(DataSettings("sklearn:digits"), 0).train
     examples, indices = ImageExamples(split, fit_image_processor(split, 8, normalize=normalize)), [1200, 0, 99, 100, 0]
     fast = pickle.loads(pickle.dumps(examples)).batch(indices)["pixel_values"]
-    assert examples.grid is not None
-    examples.grid = None
+    assert examples.is_grid
+    examples.is_grid = False
     assert torch.equal(fast, examples.batch(indices)["pixel_values"])
     assert (fast.min() < 0) == normalize

@@ -56,6 +56,8 @@ def test_a_file_without_a_header_is_read_whole(tmp_path, name, delimiter):
         ("it broke,question\nhow,bug\nwhy,question\n", {}, {"0": "it broke", "1": "question"}),
         ("message,spam\nhello,ham\nbuy,spam\n", {}, {"message": "hello", "spam": "ham"}),
         (",0,1\n0,fine,1\n1,poor,0\n", {}, {"0": "fine", "1": "1"}),
+        ("What did you think of it?,stars\nfine,3\n", {}, {"What did you think of it?": "fine", "stars": "3"}),
+        ("What did you think of it?,label\nfine,a\n", {}, {"What did you think of it?": "fine", "label": "a"}),
         ("Frage,Antwort\nwie,so\n", {}, {"Frage": "wie", "Antwort": "so"}),
         ("Frage,Antwort\nwie,so\n", {"header": False}, {"0": "Frage", "1": "Antwort"}),
         ("Frage,Antwort\nwie,so\n", {"columns": ("1",)}, {"0": "Frage", "1": "Antwort"}),
@@ -66,6 +68,14 @@ def test_a_file_without_a_header_is_read_whole(tmp_path, name, delimiter):
 )
 def test_what_shows_whether_the_first_row_is_a_header(tmp_path, text, options, first):
     assert rows_in(tmp_path / "a.csv", text, **options)[0] == first
+
+
+@pytest.mark.parametrize("first", [("I want my money back", "refund"), ("why so late?", "question"), ("a.png", "owl")])
+def test_a_first_row_of_a_rare_class_is_not_taken_for_a_header(tmp_path, first):
+    path = write_reviews(tmp_path / "a.csv", ROWS, first)
+    with pytest.raises(DropAutError, match="whether the first row.*--header no"):
+        rows_in(path)
+    assert len(rows_in(path, header=False)) == 31
 
 
 def test_numbered_columns_that_are_ambiguous_are_shown_and_can_be_named(tmp_path):
@@ -89,11 +99,57 @@ def test_a_byte_order_mark_is_no_part_of_the_header(tmp_path, encoding):
         ("a.txt", "# id = 1\nAna\tB-PER\r\n#\tO\r\n\t\r\n\r\n#\tO\r\nRio\tB-LOC"),
         ("a.txt", "-DOCSTART- -X- -X- O\n\nAna NNP B-NP B-PER\n# SYM O O\n\n# SYM O O\nRio NNP B-NP B-LOC\n\n"),
         ("a.conll", "Ana  B-PER\n#  O\n\n#  O\nRio  B-LOC\n"),
+        ("a.tsv", "Wort\tMarke\nAna\tB-PER\n#\tO\n\t\n#\tO\n\tO\nRio\tB-LOC\n"),
+        ("a.csv", "word;tag\r\nAna;B-PER\r\n#;O\r\n;\r\n#;O\r\nRio;B-LOC\r\n"),
+        ("a.bio", "B-PER Ana\nO #\nO \n\nO #\nB-LOC Rio\n"),
+        ("a.iob2", "1\tAna\tB-PER\t-\n2\t#\tO\t-\n\n1\t#\tO\t-\n2\tRio\tB-LOC\tme\n"),
+        ("a.conll", "Ana B-PER B-NP\n# O O\n\n# O O\nRio B-LOC B-NP\n"),
     ],
 )
 def test_the_forms_of_conll_agree(tmp_path, name, text):
     found = [(row["tokens"], row["tags"]) for row in rows_in(tmp_path / name, text)]
     assert found == [(["Ana", "#"], ["B-PER", "O"]), (["#", "Rio"], ["O", "B-LOC"])]
+
+
+def test_of_two_columns_of_entities_the_fuller_is_read_unless_a_flag_names_the_other(tmp_path):
+    with pytest.warns(UserWarning, match="--label_column"):
+        (row,) = rows_in(tmp_path / "a.conll", '1\tFC\tB-ORG\tO\n2\tRio\tI-ORG\tB-LOC\n3\t""""\tO\tO\n')
+    assert (row["tokens"], row["tags"]) == (["FC", "Rio", '"'], ["B-ORG", "I-ORG", "O"])
+    (row,) = rows_in(tmp_path / "a.conll", columns=("1", "3"))
+    assert (row["1"][0], row["3"]) == ("FC", ["O", "B-LOC", "O"])
+
+
+def test_words_with_tags_are_not_classified_one_by_one_unasked(tmp_path):
+    path = tmp_path / "a.tsv"
+    path.write_text("".join(f"the\tDET\nword{number}\tNOUN\n\n" for number in range(30)))
+    assert inferred(path)[0] == "token-classification"
+    path.write_text("".join(f"a{number}\tDET\nword{number}\tNOUN\n\n" for number in range(30)))
+    with pytest.raises(DropAutError, match="--txt_format conll or table"):
+        inferred(path)
+    assert inferred(path, txt_format="table")[0] == "classification"
+    path.write_text("".join(f"a{number}\tO\nword{number}\tB-X\n" for number in range(30)))
+    with pytest.raises(DropAutError, match="holds tags of words"):
+        inferred(path)
+
+
+@pytest.mark.parametrize("line", ["{text};{label}", "{label}|{text}", "{text}@{label}", "__label__{label} {text}"])
+def test_labelled_lines_do_not_train_a_language_model_unasked(tmp_path, line):
+    (path := tmp_path / "a.txt").write_text("\n".join(line.format(text=text, label=label) for text, label in ROWS))
+    with pytest.raises(DropAutError, match="seem to hold labels.*--txt_format table.*--task causal-lm"):
+        inferred(path)
+
+
+def test_a_txt_file_with_a_header_and_commas_is_a_table(tmp_path):
+    assert inferred(write_reviews(tmp_path / "a.txt", ROWS))[1].classes == ["bad", "good"]
+
+
+def test_codes_that_are_one_number_stay_apart(tmp_path):
+    codes = ["38", "38.0", "38.00", "41"]
+    path = write_reviews(tmp_path / "a.csv", [(text, codes[number % 4]) for number, (text, _) in enumerate(ROWS)])
+    with pytest.raises(DropAutError, match="38.0 and 38 are one number.*--task classification"):
+        inferred(path)
+    for task in ("classification", "multi-label"):
+        assert sorted(task_named(task).splits(DataSettings(train_file=str(path)), 0).classes) == codes
 
 
 def test_conll_u_gives_its_words_and_parts_of_speech(tmp_path):
@@ -144,10 +200,12 @@ def test_a_sheet_is_chosen_by_name_or_by_its_columns(tmp_path):
             sheet.append(row)
     book.save(path := tmp_path / "a.xlsx")
     assert rows_in(path, sheet="answers") == rows_in(path, columns=("remark",)) == [{"Remark": "fine"}]
-    with pytest.warns(UserWarning, match="only the sheet 'About' is read, and not 'Answers'.*--sheet"):
-        rows_in(path)
-    with pytest.raises(DropAutError, match="--sheet one of 'About', 'Answers'"):
-        rows_in(path, sheet="Data")
+    for sheet in (None, "Data"):
+        with pytest.raises(DropAutError, match="--sheet one of 'About', 'Answers'"):
+            rows_in(path, sheet=sheet)
+    book["Answers"]["B1"] = "label"
+    book.save(path)
+    assert rows_in(path) == [{"Remark": "fine", "label": None}]
 
 
 @pytest.mark.parametrize("name", ["a.csv", "a.jsonl", "a.xlsx"])

@@ -144,10 +144,12 @@ def test_the_sheet_with_the_models_column_is_read_if_there_is_just_one(tmp_path,
         sheet.append([title])
         book.save(tmp_path / f"{title}.xlsx")
     assert [row["Text"] for row in predictions(capsys, text_run, tmp_path / "May.xlsx")] == ["May"]
-    assert "'May', 'June' to predict for" in error_of(capsys, "predict", text_run, tmp_path / "June.xlsx")
+    assert "--sheet one of 'May', 'June'" in error_of(capsys, "predict", text_run, tmp_path / "June.xlsx")
     assert predictions(capsys, text_run, tmp_path / "June.xlsx", "--sheet", "June")[0]["Text"] == "June"
 
 
-@pytest.mark.parametrize("flags", [("--mean", "geometric"), ("--max_new_tokens", 3), ("--text_column", "text")])
+@pytest.mark.parametrize(
+    "flags", [("--mean", "geometric"), ("--max_new_tokens", 3), ("--text_column", "text"), ("--all_tokens",)]
+)
 def test_predict_refuses_a_flag_that_it_would_ignore(text_run, capsys, flags):
     assert f"{flags[0]} would have no effect" in error_of(capsys, "predict", text_run, "good", *flags)

@@ -2,19 +2,23 @@
 
 import json
 
+import numpy as np
 import pytest
 import torch
+import transformers
 from datasets import ClassLabel, Dataset, List
 from huggingface_hub import ModelCard
 from hypothesis import given
 from hypothesis import strategies as st
 from sklearn.metrics import accuracy_score, f1_score
-from transformers import BertConfig, BertForSequenceClassification, pipeline
+from transformers import BertConfig, BertForSequenceClassification, BertTokenizer, pipeline
 
 from helpers import IMAGE_FLAGS, TEXT_FLAGS, TINY_BERT, cli, error_of, results_of, train, weights_of
 from hf_dropaut.cli.data.settings import DataSettings
 from hf_dropaut.cli.tasks import infer_task, load_trained, task_named
-from hf_dropaut.cli.tasks.entities import entities, spans
+from hf_dropaut.cli.tasks.entities import entities, read_tags, spans, words_in
+from hf_dropaut.cli.training.settings import TrainSettings
+from hf_dropaut.cli.training.setup import build_model, set_up
 from task_data import TASKS, write_task
 
 FLAGS = (
@@ -101,7 +105,7 @@ def test_a_language_model_cannot_see_what_it_predicts(runs):
 
 def test_spans():
     tags = ["B-A", "I-A", "O", "I-A", "I-B", "B-B", "E-B", "I-B", "NOUN", "NOUN"]
-    assert spans(tags) == {
+    assert spans(tags, read_tags(tags)) == {
         (0, 1, "A"),
         (3, 3, "A"),
         (4, 4, "B"),
@@ -110,6 +114,78 @@ def test_spans():
         (8, 8, "NOUN"),
         (9, 9, "NOUN"),
     }
+
+
+@pytest.mark.parametrize(
+    ("tags", "found"),
+    [
+        ("B-A M-A M-A E-A S-A O", {(0, 3, "A"), (4, 4, "A")}),
+        ("B I O B B_A I_A", {(0, 1, "ENTITY"), (3, 3, "ENTITY"), (4, 5, "A")}),
+        ("B M E S", {(0, 2, "ENTITY"), (3, 3, "ENTITY")}),
+        ("N B E", {(0, 0, "N"), (1, 1, "B"), (2, 2, "E")}),
+    ],
+)
+def test_other_schemes_of_tags(tags, found):
+    assert spans(tags.split(), read_tags(tags.split())) == found
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ('Ana\'s "Rio" (Peru),Lima.', 'Ana \'s " Rio " ( Peru ) , Lima .'),
+        ("Dr. O'Neil, U.S. e-mail: 1,200.5!", "Dr. O'Neil , U.S. e-mail : 1,200.5 !"),
+        ("Acme Inc. , it is", "Acme Inc. , it is"),
+        ("去北京。", "去 北 京 。"),
+        ("去 北京。", "去 北京 。"),
+    ],
+)
+def test_punctuation_in_a_plain_text_is_a_word_of_its_own(text, words):
+    assert words_in(text) == words.split()
+
+
+@pytest.mark.filterwarnings("ignore:The validation set")
+def test_a_taggers_score_counts_the_words_past_the_limit(tmp_path):
+    (path := tmp_path / "a.csv").write_text("text,tags\na \u200b a a a a,B-X O O B-X I-X B-X", encoding="utf-8")
+    task = task_named("token-classification")
+    config = BertConfig()
+    splits = task.splits(DataSettings(None, None, *[str(path)] * 3), 0)
+    task.configure(config, splits)
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "a"]
+    tokenizer = BertTokenizer({word: index for index, word in enumerate(words)}, model_max_length=5)
+    model = constant_model(config, torch.eye(3)[None, [0, 1, 0, 1, 0]])
+    (rows,) = task.measurements(model, task.examples(splits.test, tokenizer, ()), [np.array([0])])
+    scores = task.summarise(rows.numpy())
+    assert (scores["precision"], scores["recall"], scores["word_accuracy"]) == pytest.approx((1 / 2, 1 / 3, 3 / 6))
+
+
+@pytest.mark.parametrize("classes", ["cat Dog owl", "cat owl", "ant cat Dog owl", "ant owl yak"])
+@pytest.mark.parametrize(
+    ("task", "head", "row"),
+    [
+        ("classification", "SequenceClassification", lambda name: {"text": "a", "label": name}),
+        ("multi-label", "SequenceClassification", lambda name: {"text": "a", "labels": [name]}),
+        ("token-classification", "TokenClassification", lambda name: {"tokens": ["a"], "tags": [name]}),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:The validation set")
+def test_a_known_class_keeps_its_row_and_a_new_one_gets_a_new_row(tmp_path, task, head, row, classes):
+    known = ["owl", "DOG", "cat"]
+    saved = getattr(transformers, f"BertFor{head}")(BertConfig(**TINY_BERT, id2label=dict(enumerate(known))))
+    for parameter in saved.classifier.parameters():
+        torch.nn.init.uniform_(parameter, 1, 2)
+    saved.save_pretrained(tmp_path)
+    BertTokenizer({word: index for index, word in enumerate(["[PAD]", "[UNK]", "a"])}).save_pretrained(tmp_path)
+    (path := tmp_path / "a.jsonl").write_text("\n".join(json.dumps(row(name)) for name in classes.split()))
+    files = dict.fromkeys(("train_file", "validation_file", "test_file"), str(path))
+    model = build_model(set_up(TrainSettings(**files, task=task, model_name_or_path=str(tmp_path))), None)
+    for index, name in model.config.id2label.items():
+        weight, bias = model.classifier.weight[index], model.classifier.bias[index]
+        if name in ("ant", "yak"):
+            assert (float(bias), float(weight.std())) == pytest.approx((0, 0.02), abs=0.01)
+        else:
+            old = known.index(name.replace("Dog", "DOG"))
+            assert torch.equal(weight, saved.classifier.weight[old])
+            assert bias == saved.classifier.bias[old]
 
 
 def labels_of(tmp_path, task, text, **options):
@@ -194,12 +270,12 @@ def test_samples_add_uncertainty_and_change_nothing_else(runs, text_run, capsys,
 
 def test_entities_are_spans_of_the_text(runs, capsys):
     text = " to  New York\tor York"
-    found = entities(text, text.split(), ["O", "B-LOC", "I-LOC", None, "B-ORG"], [1, 0.5, 1, None, 0.25], "O")
+    found = entities(text, text.split(), {(1, 2, "LOC"), (4, 4, "ORG")}, [1, 0.5, 1, None, 0.25])
     assert [tuple(entity.values()) for entity in found] == [
         ("LOC", "New York", 5, 13, 1, 2, 0.75),
         ("ORG", "York", 17, 21, 4, 4, 0.25),
     ]
-    found = predicted(capsys, runs / "token-classification", "the  red fox")["entities"]
+    found = predicted(capsys, runs / "token-classification", "the  red fox!")["entities"][:2]
     assert [(entity["label"], entity["start"], entity["end"]) for entity in found] == [
         ("COLOUR", 5, 8),
         ("ANIMAL", 9, 12),

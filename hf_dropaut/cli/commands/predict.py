@@ -5,28 +5,29 @@ import itertools
 import json
 import sys
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
 import torch
-from huggingface_hub import hf_hub_download
-from huggingface_hub.errors import EntryNotFoundError
 from tqdm.auto import tqdm
 
 from accelerate import PartialState
 from hf_dropaut.errors import DropAutError, check_count
 from hf_dropaut.inference.conformal import threshold_for
+from hf_dropaut.saved.files import fetch
+from hf_dropaut.skipping import all_tokens, networks_of
 
-from ..data.files import IMAGE_SUFFIXES, files_in
 from ..data.formats import TABLE_SUFFIXES
+from ..data.image_folders import IMAGE_SUFFIXES, files_in
 from ..data.prediction_source import Source
 from ..data.predictions import as_json, beside, check_target, in_batches, write_rows
-from ..data.processors import loading, takes_images
+from ..data.processors import takes_images
 from ..data.progress import with_progress
 from ..data.records import ROW, format_of
 from ..data.settings import DataSettings
 from ..ignored_flags import Job, refuse_ignored
-from ..storage.folders import load_with_sites, read_results
+from ..storage.folders import load_with_sites, read_results, require_same_weights
 from ..storage.ownership import RESULTS_FILE
 from ..tasks import regression
 from .common import model_parser
@@ -60,6 +61,7 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
     parser.add_argument(
         "--coverage", type=float, help="add the classes or the interval that hold the truth this often, such as 0.9"
     )
+    parser.add_argument("--all_tokens", action="store_true", help="let a model that skips tokens read them all")
     parser.add_argument("--max_new_tokens", type=int, help="the most that a language model writes")
     parser.add_argument("--input_file", type=Path, help="any file that train reads, or a folder of images")
     parser.add_argument("--output_file", type=Path, help="a .csv, .jsonl or .parquet file; by default, JSON is printed")
@@ -72,6 +74,8 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
         check_count(f"--{name}", getattr(args, name))
     if args.coverage is not None and not 0 < args.coverage < 1:
         raise DropAutError(f"--coverage {args.coverage:g}: use a share between 0 and 1, such as 0.9.")
+    if args.all_tokens and args.coverage is not None:
+        raise DropAutError("--coverage relies on scores that were made while skipping. Leave out it or --all_tokens.")
     _refuse_ignored(Job(args))
     return args
 
@@ -95,12 +99,15 @@ class _Predictor:
 
     def __init__(self, args: argparse.Namespace) -> None:
         self.task, self._model, self._processor = load_with_sites(args.model)
-        self.is_image = takes_images(self._model.config)
+        self.config = self._model.config
+        self.is_image = takes_images(self.config)
         self._results = _results_of(args.model)
         self.trained_on: list[str] = self._results.get("run", {}).get("columns", [])
         self._samples = args.samples
         self._mean = args.mean or "arithmetic"
-        _refuse_ignored(Job(args, self.task, self.is_image))
+        self._reads_all_tokens = args.all_tokens
+        networks = networks_of(self._model)
+        _refuse_ignored(Job(args, self.task, self.is_image, skips_tokens=networks is not None and networks.skips))
         self._threshold = None if args.coverage is None else self._threshold_for(args.model, args.coverage)
         self._gives_deviation = self.task is regression.TASK and args.samples is not None
         if self._gives_deviation and "validation_rmse" not in self._results:
@@ -108,6 +115,8 @@ class _Predictor:
                 f"{args.model} has no record of its errors, which a standard deviation needs. "
                 "Leave out --samples, or train it with hf-dropaut train."
             )
+        if self._gives_deviation:
+            require_same_weights(args.model, self._results, "--samples")
         self._model.to(PartialState().device)
         if args.max_new_tokens:
             self._model.generation_config.max_new_tokens = args.max_new_tokens
@@ -118,11 +127,13 @@ class _Predictor:
                 f"{name} has no scores of unseen rows, which --coverage needs. hf-dropaut train saves them, without "
                 "--retrain_on_all. For a classifier, so does hf-dropaut scale."
             )
+        require_same_weights(name, self._results, "--coverage")
         return threshold_for(self._results["conformal"]["thresholds"], coverage)
 
     @torch.no_grad()
     def __call__(self, columns: Sequence[Sequence[Any]]) -> list[dict[str, Any]]:
-        rows = list(self.task.predict(self._model, self._processor, columns, self._samples, self._mean))
+        with all_tokens(self._model) if self._reads_all_tokens else nullcontext():
+            rows = list(self.task.predict(self._model, self._processor, columns, self._samples, self._mean))
         for row in rows:
             if self._gives_deviation:
                 row["standard_deviation"] = regression.deviation_of(row["standard_deviation"], self._results)
@@ -133,13 +144,8 @@ class _Predictor:
 
 def _results_of(name: str) -> dict[str, Any]:
     """The results of the run that made the model in a folder or a Hub repository, if a run did."""
-    folder = Path(name)
-    with loading(name):
-        try:
-            folder = folder if folder.is_dir() else Path(hf_hub_download(name, RESULTS_FILE)).parent
-        except EntryNotFoundError:
-            return {}
-    return read_results(folder)
+    path = fetch(name, RESULTS_FILE)
+    return read_results(path.parent) if path else {}
 
 
 def _print_for_inputs(args: argparse.Namespace) -> None:
@@ -178,7 +184,7 @@ def _predict_for_file(args: argparse.Namespace) -> None:
     trained_on = predict.trained_on
     if predict.task.writes_text and args.text_column:  # a prompt needs no second part
         trained_on = trained_on[:1]
-    source = Source.of(args.input_file, reading, trained_on)
+    source = Source(args.input_file, reading, trained_on)
     _refuse_ignored(Job(args, layouts=[source.layout]))
     names = source.input_columns(reading, trained_on, is_image=predict.is_image)
     rows = _predicted_rows(predict, source, names, args.batch_size)
@@ -193,9 +199,9 @@ def _predicted_rows(
     predict: _Predictor, source: Source, names: Sequence[str], batch_size: int
 ) -> Iterator[dict[str, Any]]:
     for rows in in_batches(tqdm(source.rows(), "Predicting", source.count, unit="row"), batch_size):
-        columns = [[source.image(row, name) if predict.is_image else row.get(name) for row in rows] for name in names]
+        cells = [{names[0]: source.image(row, names[0])} for row in rows] if predict.is_image else rows
         try:
-            predictions = predict(columns)
+            predictions = predict(predict.task.inputs_of(predict.config, cells, names))
         except DropAutError as error:
             raise DropAutError(f"{source.path}, rows {rows[0][ROW]} to {rows[-1][ROW]}: {error}") from None
         for row, prediction in zip(rows, predictions, strict=True):

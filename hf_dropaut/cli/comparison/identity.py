@@ -4,9 +4,9 @@ from pathlib import Path
 from typing import Any
 
 from hf_dropaut.errors import DropAutError
+from hf_dropaut.saved.checksum import file_hash
 
 from .. import migrations
-from ..data.files import file_hash
 from ..training.arguments import PATHS, resolved_recipe
 from ..training.settings import TrainSettings
 

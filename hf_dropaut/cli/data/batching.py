@@ -1,12 +1,13 @@
 """Which examples form which batch. Every choice follows from the seed, so a run can resume at any step."""
 
 from collections.abc import Sequence
-from typing import Protocol
+from functools import partial
+from typing import Any, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader
 
 Batch = dict[str, Tensor]
 _BATCHES_PER_GROUP = 50
@@ -61,22 +62,16 @@ def spread_batch(examples: Examples, size: int) -> Batch:
     return examples.batch(np.linspace(0, count - 1, min(size, count), dtype=int).tolist())
 
 
-class _Requests(Dataset[Batch]):
-    def __init__(self, examples: Examples, requests: Sequence[tuple[np.ndarray, int | None]]) -> None:
-        self.examples, self.requests = examples, requests
-
-    def __len__(self) -> int:
-        return len(self.requests)
-
-    def __getitem__(self, index: int) -> Batch:
-        indices, seed = self.requests[index]
-        return self.examples.batch(indices.tolist(), seed)
+def _load(examples: Examples, request: tuple[np.ndarray, int | None]) -> Batch:
+    indices, seed = request
+    return examples.batch(indices.tolist(), seed)
 
 
 def load_batches(
     examples: Examples, batches: Sequence[np.ndarray], *, seeds: Sequence[int] | None = None, workers: int = 0
 ) -> DataLoader[Batch]:
     """A loader of these batches. With `seeds`, one for each batch, they are augmented."""
-    requests = list(zip(batches, [None] * len(batches) if seeds is None else seeds, strict=True))
+    requests: Any = list(zip(batches, [None] * len(batches) if seeds is None else seeds, strict=True))
+    load: Any = partial(_load, examples)
     # A loader without its own generator draws from the global one, which would shift the masks of a resumed run.
-    return DataLoader(_Requests(examples, requests), batch_size=None, num_workers=workers, generator=torch.Generator())
+    return DataLoader(requests, batch_size=None, collate_fn=load, num_workers=workers, generator=torch.Generator())

@@ -4,6 +4,7 @@ import ast
 import json
 import math
 import re
+from decimal import Decimal
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,19 @@ _DECIMAL_COMMA = re.compile(r"[-+]?\d+,(\d{1,2}|\d{4,})|[-+]?0,\d{3}")  # 1,234 
 # Thousands that cannot be read otherwise: with the other mark for decimals, with two groups, or with spaces.
 _GROUPED = re.compile(r"(?![-+]?\d+[.,]\d+$)[-+]?\d{1,3}(?P<mark>[.,'\s])\d{3}((?P=mark)\d{3})*((?!(?P=mark))[.,]\d+)?")
 _NUMPY_STRINGS = re.compile(r"""\[('[^']*'|"[^"]*")(\s+('[^']*'|"[^"]*"))+\]""")
+
+
+def as_text(value: Any) -> str | None:
+    """Any other value as JSON. A number stays as it was typed, also in a list."""
+    if isinstance(value, list) and all(isinstance(item, Decimal | int) for item in value):
+        return f"[{', '.join(map(str, map(as_text, value)))}]"
+    if isinstance(value, str | Decimal):
+        return str(value)
+    return None if value is None else json.dumps(value, ensure_ascii=False, default=_number_or_text)
+
+
+def _number_or_text(value: Any) -> float | str:
+    return float(value) if isinstance(value, Decimal) else str(value)
 
 
 def as_list(value: Any, feature: Any = None) -> list[Any] | None:
@@ -35,8 +49,9 @@ def as_list(value: Any, feature: Any = None) -> list[Any] | None:
                 continue
     if not isinstance(value, list):
         return None
-    classes = getattr(feature, "feature", None)
-    return [classes.names[item] for item in value] if isinstance(classes, ClassLabel) else value
+    if isinstance(classes := getattr(feature, "feature", None), ClassLabel):
+        return [classes.names[item] if item >= 0 else item for item in value]
+    return value
 
 
 def as_words(value: Any, feature: Any = None) -> list[str]:

@@ -7,53 +7,46 @@ from typing import Any
 from hf_dropaut.batches import IGNORED_LABEL
 from hf_dropaut.errors import DropAutError
 
-from .chats import ASSISTANT, as_messages, chat_in, with_answers_marked
-from .columns import (
-    Columns,
-    are_texts,
-    column_names,
-    find_column,
-    named,
-    only_column,
-    sample_of,
-)
+from .chats import with_answers_marked
+from .columns import Columns, are_texts, find_column, named, only_column, sample_of
 from .files import Table
-from .names import ANSWER_NAMES, CONTEXT_NAMES, PROMPT_NAMES, key_of
+from .messages import are_messages
+from .names import ANSWER_NAMES, CHAT_FIELDS, CONTEXT_NAMES, PROMPT_NAMES
 from .settings import DataSettings
 from .splits import Split
-from .text import TextExamples, check_length, shortened, sizes_of
+from .text import TextExamples, shortened, sizes_of
 
 
 def chat_columns(table: Table, settings: DataSettings) -> Columns | None:
     """A column of whole chats, or those of prompts and answers. None for plain texts."""
     given = (settings.text_column, settings.text_pair_column, settings.label_column)
     prompt, context, answer = (name and find_column(table, name) for name in given)
-    free = [name for name in column_names(table) if name not in (prompt, context, answer)]
+    free = [name for name in table.names if name not in (prompt, context, answer)]
+    extras = tuple(named(free, [CHAT_FIELDS]))
+    free = [name for name in free if name not in extras]
     sample = sample_of(table)
-    chats = [name for name in column_names(table) if any(map(as_messages, sample[name]))]
     if not answer:
-        if prompt:
-            return Columns("", (prompt,), is_image=False, is_chat=True) if prompt in chats else None
-        if any(key_of(name) == "text" and name not in chats for name in free):
-            return None
-        whole = [name for name in chats if key_of(name) not in ANSWER_NAMES and _has_answers(sample[name])]
-        whole = named(whole, [("messages",)]) or whole
         answers = named(free, [ANSWER_NAMES])
-        if whole and not (answers and named(whole, [PROMPT_NAMES])):
-            return Columns("", (only_column(table, "text", whole),), is_image=False, is_chat=True)
-        if not (answers and named(free, [PROMPT_NAMES])):
+        prompts = named(free, [PROMPT_NAMES]) if answers else []
+        chats = [name for name in ([prompt] if prompt else free) if any(map(are_messages, sample[name]))]
+        if chats := named(chats, [("messages",)]) or [name for name in chats if name not in (*prompts, *answers)]:
+            return Columns("", (only_column(table, "text", chats),), is_chat=True, extras=extras)
+        if prompt or not prompts:
             return None
         answer = only_column(table, "label", answers)
+        for name in named(free, [("text",)]):  # unless it joins the prompt and the answer, it may be the real input
+            if not any(_holds(sample[name], sample[answer]) and _holds(sample[name], sample[p]) for p in prompts):
+                return None
     if not prompt:
         others = [name for name in free if name != answer]
         prompts = named(others, [(name,) for name in (*PROMPT_NAMES, "text")])
         prompt = only_column(table, "text", prompts or [name for name in others if are_texts(sample[name])])
         context = context or next((name for name in named(others, [CONTEXT_NAMES]) if name != prompt), None)
-    return Columns(answer, tuple(filter(None, (prompt, context))), is_image=False, is_chat=True)
+    return Columns(answer, tuple(filter(None, (prompt, context))), is_chat=True, extras=extras)
 
 
-def _has_answers(cells: Sequence[Any]) -> bool:
-    return any(message["role"] == ASSISTANT for cell in cells for message in as_messages(cell) or ())
+def _holds(wholes: Sequence[Any], parts: Sequence[Any]) -> bool:
+    return sum(str(part).strip() in str(whole) for whole, part in zip(wholes, parts, strict=True)) > len(parts) / 2
 
 
 class ChatExamples(TextExamples):
@@ -77,14 +70,11 @@ class ChatExamples(TextExamples):
         texts = []
         answers = []
         for row, position in enumerate(positions):
-            cells = ([rows[name][row] for name in names] for names in (split.columns.inputs, split.columns.answers))
-            try:
-                text, spans = with_answers_marked(tokenizer, chat_in(*cells))
-            except DropAutError as error:
-                raise DropAutError(f"{split.where(position)}: {error}") from None
-            check_length(split, position, [text])
-            texts.append(shortened(tokenizer, text))
-            answers.append(spans)
+            with split.blaming(position):
+                chat = split.columns.chat_of({name: cells[row] for name, cells in rows.items()})
+                text, spans = with_answers_marked(tokenizer, chat)
+                texts.append(shortened(tokenizer, text))
+                answers.append(spans)
         encoded = tokenizer(texts, add_special_tokens=False, truncation=True, return_attention_mask=False)
         labels = list(map(_answer_labels, encoded.encodings, answers))
         has_answer = [any(label != IGNORED_LABEL for label in row[1:]) for row in labels]

@@ -1,6 +1,6 @@
 """Which column is the label and which are the inputs."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,12 +9,13 @@ from datasets import ClassLabel, Image
 from hf_dropaut.errors import DropAutError, brief, first_few
 
 from .cells import as_words
-from .chats import as_messages
-from .files import IMAGE_SUFFIXES, Table
+from .chats import Chat, chat_in
+from .files import Table
 from .formats import LINES, SHEET, TABLE
 from .headers import NUMBER
-from .names import LABEL_NAMES, NUMBER_NAMES, PAIR_NAMES, TEXT_NAMES, USUAL_NAMES, key_of
-from .records import ROW
+from .image_folders import IMAGE_SUFFIXES
+from .messages import as_messages
+from .names import LABEL_NAMES, NUMBER_NAMES, PAIR_NAMES, TEXT_NAMES, key_of
 from .settings import DataSettings
 
 _SAMPLE_ROWS = 200
@@ -25,11 +26,12 @@ _FEWEST_SAMPLE_ROWS = 20  # where they are very large
 class Columns:
     label: str  # empty if the task has none
     inputs: tuple[str, ...]  # one image column, or one or two text columns
-    is_image: bool
+    is_image: bool = False
     more_labels: tuple[str, ...] = ()  # if each label has its own column
     are_words: bool = False  # the text is a list of words
     tag_names: tuple[str, ...] = ()  # if the user names tags that are numbers
     is_chat: bool = False  # the input is a chat, or a prompt whose answer is the label
+    extras: tuple[str, ...] = ()  # a chat's system prompt, history and tools
 
     @property
     def answers(self) -> tuple[str, ...]:
@@ -40,7 +42,13 @@ class Columns:
         """The same columns as another file spells them."""
         inputs = tuple(find_column(table, name) for name in self.inputs)
         more = tuple(find_column(table, name) for name in self.more_labels)
-        return replace(self, label=self.label and find_column(table, self.label), inputs=inputs, more_labels=more)
+        label = self.label and find_column(table, self.label)
+        extras = tuple(named(table.names, [list(map(key_of, self.extras))]))
+        return replace(self, label=label, inputs=inputs, more_labels=more, extras=extras)
+
+    def chat_of(self, row: Mapping[str, Any]) -> Chat:
+        extras = {name: row[name] for name in self.extras}
+        return chat_in([row[name] for name in self.inputs], [row[name] for name in self.answers], extras)
 
     def text_of(self, cell: Any) -> str:
         """An input cell as text. A missing text is an empty one."""
@@ -55,7 +63,7 @@ def infer_columns(table: Table, settings: DataSettings, *, labelled: bool = True
     """The columns that the flags name, and the others where only one reading is possible."""
     given = (settings.label_column, settings.image_column, settings.text_column, settings.text_pair_column)
     label, image, text, pair = (name and find_column(table, name) for name in given)
-    free = [name for name in column_names(table) if name not in (label, image, text, pair)]
+    free = [name for name in table.names if name not in (label, image, text, pair)]
     sample = sample_of(table)
     label = (label or only_column(table, "label", _label_candidates(table, free, sample))) if labelled else ""
     free = [
@@ -67,17 +75,13 @@ def infer_columns(table: Table, settings: DataSettings, *, labelled: bool = True
     by_key = {key_of(name): name for name in free}
     pairs = [(by_key[a], by_key[b]) for a, b in PAIR_NAMES if a in by_key and b in by_key]
     if len(pairs) == 1 and not text and not pair:
-        return Columns(label, pairs[0], is_image=False)
+        return Columns(label, pairs[0])
     text = text or only_column(
         table, "text", named(free, TEXT_NAMES) or [name for name in free if are_texts(sample[name])]
     )
     if all(value is None or not str(value).strip() for value in table.values(text)):
         raise DropAutError(f"{table.origin}: column {text!r} is empty in every row. Name another with --text_column.")
-    return Columns(label, (text, pair) if pair else (text,), is_image=False)
-
-
-def column_names(table: Table) -> list[str]:
-    return [name for name in table.rows.column_names if name != ROW]
+    return Columns(label, (text, pair) if pair else (text,))
 
 
 def listed(names: Sequence[str]) -> str:
@@ -85,7 +89,7 @@ def listed(names: Sequence[str]) -> str:
 
 
 def find_column(table: Table, wanted: str) -> str:
-    names = column_names(table)
+    names = table.names
     matches = [wanted] if wanted in names else [name for name in names if key_of(name) == key_of(wanted)]
     if len(matches) != 1:
         raise DropAutError(
@@ -98,20 +102,23 @@ def header_advice(table: Table) -> str:
     """For an error that may come from how the first row was read."""
     if table.layout == LINES:
         return " It was read as a text on each line: --txt_format table or conll says otherwise."
-    if table.layout not in (TABLE, SHEET):
-        return ""
-    if table.is_numbered:
-        first = [f"{name} is {brief(table.rows[0][name], 25)!r}" for name in column_names(table)]
+    if (
+        table.layout
+        in (
+            TABLE,
+            SHEET,
+        )
+        and table.is_numbered
+    ):
+        first = [f"{name} is {brief(table.rows[0][name], 25)!r}" for name in table.names]
         return f" It has no header (else pass --header yes), so they are numbered: at first, {first_few(first, 6)}."
-    if USUAL_NAMES.isdisjoint(map(key_of, column_names(table))):
-        return " If its first row is not a header, pass --header no."
     return ""
 
 
 def only_column(table: Table, kind: str, candidates: Sequence[str]) -> str:
     if len(candidates) != 1:
         raise DropAutError(
-            f"{table.origin}: cannot tell which of {listed(candidates or column_names(table))} is the {kind} column. "
+            f"{table.origin}: cannot tell which of {listed(candidates or table.names)} is the {kind} column. "
             f"Name it with --{kind}_column.{header_advice(table)}"
         )
     return candidates[0]
@@ -126,7 +133,7 @@ def sample_of(table: Table) -> dict[str, list[Any]]:
     return table.rows.with_format("arrow")[list(spread)].to_pydict()
 
 
-def named(free: Sequence[str], groups: Sequence[Sequence[str]]) -> list[str]:
+def named(free: Sequence[str], groups: Sequence[Collection[str]]) -> list[str]:
     return next(filter(None, ([name for name in free if key_of(name) in group] for group in groups)), [])
 
 

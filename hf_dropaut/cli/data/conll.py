@@ -1,82 +1,140 @@
 """CoNLL files: a word and its tags on each line, and a blank line after each sentence."""
 
+import csv
 import itertools
 import re
+import warnings
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from hf_dropaut.errors import DropAutError
 
-from .records import ROW, FileOptions, Rows, open_text
+from .names import USUAL_NAMES, key_of
+from .records import ROW, FileOptions, Rows, first_lines, format_of, open_text
 
-CONLL_SUFFIXES = (".conll", ".conllu", ".iob", ".iob2", ".bio")
-ENTITY_TAG = re.compile(r"[BIESLU]-")
+ENTITY_TAG = re.compile(r"O|(?P<mark>[BIMELSUW])([-_](?P<kind>\S+))?")
+_WORD = re.compile(r"(?!.*\w\.[a-z]{3,4}$)\S{1,30}")  # and no file name
 _CONLL_U = ("id", "tokens", "lemmas", "tags", "xpos", "feats", "head", "deprel", "deps", "misc")
 _COMMENT = re.compile(r"# \S+( \S+)? = ")
 _NO_WORD = re.compile(r"\d+[-.]\d+")  # in CoNLL-U, the ids of contractions and of elided words
-_SAMPLE_LINES = 2000
+_QUOTED_SIGN = re.compile(r'(^|\t)"(""|[^"\t]*[,;][^"\t]*)"(\t|$)')  # as a spreadsheet saves a quote or a comma
 _LONG_SENTENCE = 100
 
 Sentence = list[tuple[int, list[str]]]  # each line's number and fields
 
 
-def is_conll(lines: list[str]) -> bool:
-    """Whether these first lines have equally many fields, and end in entity tags or form sentences with few tags."""
-    width = _usual_width(lines)
-    sentences = list(_sentences(lines, width))
-    rows = [fields for sentence in sentences for _, fields in sentence]
-    tags = [fields[-1] for fields in rows if len(fields) == width]
-    if width < 2 or not tags or len(tags) < 0.9 * len(rows):
+def are_entity_tags(cells: Sequence[str]) -> bool:
+    """Bare letters count only beside O, since B and M, or S, M and L, also name classes."""
+    tags = list(filter(ENTITY_TAG.fullmatch, cells))
+    return len(tags) > 0.7 * len(cells) and any(tag == "O" or len(tag) > 1 for tag in tags)
+
+
+def is_conll(path: Path, options: FileOptions) -> bool:
+    """Whether its first lines form sentences of single words, each with a tag."""
+    _, sentences, columns = _start_of(path, options)
+    if len(columns) < 2 or len(columns[0]) < 0.9 * sum(map(len, sentences)):
         return False
-    if all(tag == "O" or ENTITY_TAG.match(tag) for tag in tags) and "O" in tags:
-        return True
-    are_words = sum(" " in fields[0] for fields in rows) < 0.1 * len(rows)
-    has_sentences = len(sentences) > 2 and 1.5 <= len(rows) / len(sentences) <= _LONG_SENTENCE
-    return are_words and has_sentences and len(set(tags)) <= len(tags) / 2
+    place, tags = _words_and_tags(columns)
+    if not tags:
+        return False
+    words, last, is_table = columns[place], columns[tags[-1]], format_of(path) != ".txt"
+    if are_entity_tags(last):
+        return len(sentences) > 1 or not is_table
+    are_words = sum(map(bool, map(_WORD.fullmatch, words))) > 0.9 * len(words)
+    has_sentences = len(sentences) > 2 and 1.5 <= len(words) / len(sentences) <= _LONG_SENTENCE
+    is_tagged = are_words and has_sentences and len(set(last)) <= len(words) / 2
+    if is_tagged and is_table and len(set(words)) == len(words):
+        raise DropAutError(f"{path} may hold sentences or a list of words. Say which with --txt_format conll or table.")
+    return is_tagged
 
 
 def read_conll(path: Path, options: FileOptions) -> Rows:
+    separator, _, columns = _start_of(path, options)
+    names, has_header = _names(path, columns, options)
     with open_text(path, options.encoding) as file:
-        start = list(itertools.islice(file, _SAMPLE_LINES))
-        width = _usual_width(start)
-        names = _names(list(_sentences(start, width)), width)
-        for sentence in _sentences(itertools.chain(start, file), width):
-            for number, fields in sentence:
-                if len(fields) != width:
+        for index, sentence in enumerate(_sentences(file, separator, len(names))):
+            words = []
+            for number, fields in sentence[int(has_header and index == 0) :]:
+                if len(fields) != len(names):
                     raise DropAutError(
                         f"{path}, line {number}: it has {len(fields)} fields, and the other lines of this CoNLL file "
-                        f"have {width}. Give each word its tags. If it is plain text, pass --txt_format lines."
+                        f"have {len(names)}. Give each word its tags. If it is plain text, pass --txt_format lines."
                     )
-            words = [fields for _, fields in sentence if names != _CONLL_U or not _NO_WORD.fullmatch(fields[0])]
-            yield {name: [fields[i] for fields in words] for i, name in enumerate(names)} | {ROW: sentence[0][0]}
+                if all(fields) and not (names == _CONLL_U and _NO_WORD.fullmatch(fields[0])):
+                    words.append(fields)
+            if words:
+                yield dict(zip(names, map(list, zip(*words, strict=True)), strict=True)) | {ROW: sentence[0][0]}
 
 
-def _names(sentences: list[Sentence], width: int) -> tuple[str, ...]:
-    """The word comes first and the tag last. Where the lines start with a count, only CoNLL-U says which is which."""
-    numbers = tuple(map(str, range(width)))
-    if width > 2 and all(sentence[0][1][0][0].isdigit() for sentence in sentences):
-        return _CONLL_U if width == len(_CONLL_U) else numbers
-    return ("tokens", *numbers[1:-1], "tags")[:width]
+def _start_of(path: Path, options: FileOptions) -> tuple[str, list[Sentence], list[tuple[str, ...]]]:
+    """The separator, the first sentences, and the columns of their lines that have the usual number of fields."""
+    lines = first_lines(path, options.encoding)
+    separators = ",;\t" if format_of(path) == ".csv" else "\t"
+    separator = max(separators, key=lambda mark: sum(mark in line for line in lines))
+    widths = Counter(len(_fields(line, separator, 0)) for line in lines if not line.startswith("#"))
+    width = max(filter(None, widths), key=widths.__getitem__, default=0)
+    sentences = list(_sentences(lines, separator, width))
+    rows = [fields for sentence in sentences for _, fields in sentence if len(fields) == width]
+    return separator, sentences, list(zip(*rows, strict=True))
 
 
-def _fields(line: str) -> list[str]:
-    """Only plain spaces separate, since a word may hold or be another kind."""
-    line = line.strip(" \t\n")
-    return [field.strip(" ") for field in line.split("\t" if "\t" in line else " ") if field.strip(" ")]
+def _words_and_tags(columns: Sequence[Sequence[str]]) -> tuple[int, list[int]]:
+    """The place of the words, which vary most, and those of the columns that may be their tags, with the best last."""
+    variety = [len({cell for cell in column if not cell.isdigit()}) for column in columns]
+    entities = [place for place, column in enumerate(columns) if are_entity_tags(column)]
+    words = max(range(len(columns)), key=lambda place: (place not in entities, variety[place]))
+    if entities:  # the chunks of a parse have the same form
+        entities = [place for place in entities if "B-NP" not in columns[place]] or entities
+        return words, sorted(entities, key=lambda place: -columns[place].count("O"))
+    tags = [place for place, column in enumerate(columns) if place != words and len(set(column)) > 1]
+    return words, sorted(tags, key=lambda place: 0 < variety[place] < variety[words] / 2)
 
 
-def _usual_width(lines: list[str]) -> int:
-    widths = Counter(len(_fields(line)) for line in lines if line.strip() and not line.startswith("#"))
-    return max(widths, key=widths.__getitem__, default=0)
+def _names(path: Path, columns: Sequence[Sequence[str]], options: FileOptions) -> tuple[tuple[str, ...], bool]:
+    """The columns' names, and whether a header comes first. One that a flag asks for has the name that it gives."""
+    if len(columns) < 2:
+        return ("tokens",), False
+    if len(columns) == len(_CONLL_U) and all(cell[:1].isdigit() for cell in columns[0]):
+        return _CONLL_U, False
+    wanted = set(map(key_of, options.columns))
+    words, tags = _words_and_tags(columns)
+    first, *others = columns[tags[-1] if tags else -1]
+    is_odd = key_of(first) in USUAL_NAMES or (are_entity_tags(others) and not ENTITY_TAG.fullmatch(first))
+    has_header = is_odd and first not in others if options.header is None else options.header
+    if len(tags) > 1 and not options.columns:
+        warnings.warn(
+            f"{path}: of the columns {tags}, {tags[-1]} is read as the tags. See --label_column.", stacklevel=2
+        )
+    tags = [place for place in tags if str(place) not in wanted] or [len(columns) - 1]
+    roles = {tags[-1]: "tags", words: "tokens"}
+    names = []
+    for place, column in enumerate(columns):
+        asked = [name for name in (str(place), *column[:has_header]) if key_of(name) in wanted]
+        names.append(asked[0] if asked else roles.get(place, str(place)))
+    return tuple(names), has_header
 
 
-def _sentences(lines: Iterable[str], width: int) -> Iterator[Sentence]:
+def _fields(line: str, separator: str, width: int) -> list[str]:
+    """Spare separators are dropped, but for those around an empty word."""
+    if separator != "\t" or _QUOTED_SIGN.search(line):
+        cells = next(csv.reader([line], delimiter=separator), [])
+    else:
+        cells = line.split("\t") if "\t" in line.rstrip() else re.split("[ \t]", line)
+    cells = [cell.strip(" \n") for cell in cells]
+    fields = list(filter(None, cells))
+    if not fields or len(fields) != width - 1 or len(cells) < width:
+        return fields
+    lacks_word = not cells[0] or any(are_entity_tags([cell]) for cell in (cells[0], cells[-1]))
+    return ["", *fields] if lacks_word else fields
+
+
+def _sentences(lines: Iterable[str], separator: str, width: int) -> Iterator[Sentence]:
     sentence: Sentence = []
     for number, line in enumerate(itertools.chain(lines, [""]), 1):
-        fields = _fields(line)
+        fields = _fields(line, separator, width)
         is_comment = not sentence and line.startswith("#") and (len(fields) != width or _COMMENT.match(line))
-        if fields and fields[0] != "-DOCSTART-" and not is_comment:
+        if fields and "-DOCSTART-" not in fields and not is_comment:
             sentence.append((number, fields))
         elif sentence:
             yield sentence

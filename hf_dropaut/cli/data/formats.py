@@ -5,6 +5,7 @@ Every cell of a text file is read as text, so that a review which reads "NA" sta
 
 import gzip
 import itertools
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from decimal import Decimal
@@ -16,11 +17,11 @@ from pyarrow import ArrowException, parquet
 
 from hf_dropaut.errors import DropAutError, brief
 
-from .conll import CONLL_SUFFIXES, is_conll, read_conll
+from .conll import is_conll, read_conll
 from .delimited import read_delimited
 from .headers import is_name
 from .json_rows import read_json
-from .records import ROW, FileOptions, Rows, format_of, open_text
+from .records import ROW, FileOptions, Rows, first_lines, format_of, open_text
 from .sheets import read_sheet
 
 LINES = "lines"
@@ -32,14 +33,12 @@ PARQUET = "parquet"
 _LAYOUTS = {
     **dict.fromkeys((".csv", ".tsv"), TABLE),
     **dict.fromkeys((".jsonl", ".ndjson", ".json"), JSON),
-    **dict.fromkeys(CONLL_SUFFIXES, CONLL),
+    **dict.fromkeys((".conll", ".conllu", ".iob", ".iob2", ".bio"), CONLL),
     ".xlsx": SHEET,
     ".parquet": PARQUET,
 }
 TABLE_SUFFIXES = (*_LAYOUTS, ".txt")
 TEXT_SUFFIXES = tuple(suffix for suffix in TABLE_SUFFIXES if suffix not in (".xlsx", ".parquet"))  # may be gzipped
-_SAMPLE_LINES = 500
-_SAMPLE_CHARACTERS = 2000  # of each
 
 
 def read_rows(path: Path, options: FileOptions, *, as_typed: bool = False) -> Rows:
@@ -71,25 +70,24 @@ def reading(path: Path, options: FileOptions) -> Iterator[None]:
 
 
 def layout_of(path: Path, options: FileOptions) -> str:
-    if format_of(path) in _LAYOUTS:
-        return _LAYOUTS[format_of(path)]
+    """The suffix tells the family of formats. Within that of plain text, the flag or else the content decides."""
+    promised = _LAYOUTS.get(format_of(path))
+    if promised not in (None, TABLE) or (promised and options.txt_format == LINES):
+        return promised
     if options.txt_format:
         return options.txt_format
-    if format_of(path) != ".txt":
+    if not promised and format_of(path) != ".txt":
         raise DropAutError(
             f"{path}: cannot read {path.suffix or 'such'} files. Save it as CSV, TSV, XLSX, JSON, CoNLL, text or "
             "Parquet. If it is text, say which kind with --txt_format."
         )
-    with reading(path, options), open_text(path, options.encoding) as file:
-        start = [line[:_SAMPLE_CHARACTERS] for line in itertools.islice(file, _SAMPLE_LINES)]
-    lines = [line.strip() for line in start if line.strip()]
-    first = lines[0].split("\t") if lines else []
-    if len(first) > 1 and sum(is_name(cell.strip('"'), options) for cell in first) > 1:
-        return TABLE
-    if is_conll(start):
-        return CONLL
-    has_header = len(first) > 1 and any(is_name(cell.strip('"'), options) for cell in first)
-    return TABLE if has_header or sum("\t" in line for line in lines) > len(lines) / 2 else LINES
+    with reading(path, options):
+        if is_conll(path, options):
+            return CONLL
+        lines = list(filter(None, map(str.strip, first_lines(path, options.encoding)))) or [""]
+    names = sum(is_name(cell.strip('" '), options) for cell in re.split("[\t,;]", lines[0]))
+    has_header = names > 1 or (names and "\t" in lines[0])
+    return TABLE if promised or has_header or sum("\t" in line for line in lines) > len(lines) / 2 else LINES
 
 
 def _read_parquet(path: Path, options: FileOptions) -> Rows:

@@ -2,16 +2,18 @@
 
 import itertools
 import re
+import warnings
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
-from hf_dropaut.errors import DropAutError
+from hf_dropaut.errors import DropAutError, brief
 
-from .names import USUAL_NAMES, key_of
+from .names import LABEL_NAMES, USUAL_NAMES, key_of
 from .records import ROW, FileOptions, Records, Rows, filled
 
 NUMBER = re.compile(r"[-+]?[\d.,]*\d[\d.,]*")
 _POSITION = re.compile(r"\d{1,3}")
+_NAME = re.compile(r"[^\W\d][\w-]{0,40}|[A-Z][\w-]*( [\w()-]+){1,2}")  # one word, or a short title
 _ROWS_COMPARED = 1000
 
 
@@ -27,7 +29,7 @@ def named_rows(path: Path, records: Callable[[], Records], options: FileOptions,
     has_header = options.header
     if has_header is None:
         _check_is_no_title(path, number, first, below, options)
-        has_header = _is_header(first, (cells for _, cells in records()), options)
+        has_header = _is_header(path, first, (cells for _, cells in records()), options)
     if has_header:
         names = {position: cell.strip() for position, cell in enumerate(first) if cell.strip()}
     else:
@@ -51,22 +53,29 @@ def is_name(cell: str, options: FileOptions) -> bool:
     return key_of(cell) in USUAL_NAMES or key_of(cell) in wanted
 
 
-def _is_header(first: list[str], rows: Iterable[list[str]], options: FileOptions) -> bool:
+def _is_header(path: Path, first: list[str], rows: Iterable[list[str]], options: FileOptions) -> bool:
     """A name is not among the values of its own column, and it is not a number above numbers."""
     first = [cell.strip() for cell in first]
     written = list(filter(None, first))
     if written == list(map(str, range(len(written)))):  # as pandas writes columns that have no names
         return True
-    recurring = set()
-    numeric = {position for position, cell in enumerate(first) if NUMBER.fullmatch(cell)}
-    for row in itertools.islice(rows, _ROWS_COMPARED):
-        cells = [cell.strip() for cell in row[: len(first)]]
-        if cells != first:  # as the header of a second file would be
-            recurring |= {position for position, cell in enumerate(cells) if cell and cell == first[position]}
-            numeric -= {position for position, cell in enumerate(cells) if cell and not NUMBER.fullmatch(cell)}
-    if any(is_name(cell, options) for position, cell in enumerate(first) if position not in recurring):
+    below = [[cell.strip() for cell in row] for row in itertools.islice(rows, _ROWS_COMPARED)]
+    columns = list(itertools.zip_longest(first, *(row for row in below if row[: len(first)] != first), fillvalue=""))
+    recurring = [top for top, *cells in columns if top and top in cells]
+    above_numbers = [top for top, *cells in columns if top and all(map(NUMBER.fullmatch, filter(None, cells)))]
+    are_names = all(map(_NAME.fullmatch, written))
+    sure = {*map(key_of, options.columns), *itertools.chain(*LABEL_NAMES), "text"}  # "question" may be a class
+    if any(is_name(cell, options) and (are_names or key_of(cell) in sure) for cell in set(first) - set(recurring)):
         return True
-    return not (recurring or numeric or (options.columns and are_numbered(options.columns)))
+    if recurring or any(map(NUMBER.fullmatch, above_numbers)) or (options.columns and are_numbered(options.columns)):
+        return False
+    if above_numbers:
+        return True
+    doubt = f"{path}: cannot tell whether the first row, {brief(', '.join(written), 80)!r}, is a header."
+    if not are_names:
+        raise DropAutError(f"{doubt} Pass --header yes or --header no.")
+    warnings.warn(f"{doubt} It is read as one, unless you pass --header no.", stacklevel=2)
+    return True
 
 
 def _check_is_no_title(

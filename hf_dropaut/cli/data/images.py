@@ -18,7 +18,7 @@ from hf_dropaut.errors import DropAutError
 
 from .batching import Batch, batch_labels
 from .cells import image_source, path_in
-from .pixel_grid import PixelGrid
+from .pixel_grid import grid_pixels, is_grid
 from .splits import Split
 
 MAX_IMAGE_PIXELS = 50_000_000
@@ -54,17 +54,12 @@ def decode_images(split: Split) -> Dataset:
     (column,) = split.columns.inputs
 
     def decode(value: Any, position: int) -> dict[str, Any]:
-        try:
+        with split.blaming(position):
             image = open_image(source := image_source(value, folder))
-        except DropAutError as error:
-            raise DropAutError(f"{split.where(position)}: {error}") from None
         if image.width * image.height <= _STORED_PIXELS:
             return {"data": image.tobytes(), "width": image.width, "path": None}
-        return (
-            {"data": source, "width": 0, "path": None}
-            if isinstance(source, bytes)
-            else {"data": None, "width": 0, "path": str(source)}
-        )
+        is_embedded = isinstance(source, bytes)
+        return {"data": source if is_embedded else None, "width": 0, "path": None if is_embedded else str(source)}
 
     # Files can change under an unchanged table, so their times belong in the cache key.
     files = (path_in(folder, value) for batch in rows.iter(1000) for value in batch[column] if isinstance(value, str))
@@ -132,11 +127,11 @@ class ImageExamples:
         self.labels, self.decoded, self.processor = split.labels, decode_images(split), processor
         self.class_count = split.class_count
         self.augmentation = [name for name in augmentation if name != "none"]
-        self.grid = PixelGrid.of(self.decoded, processor)
+        self.is_grid = is_grid(self.decoded, processor)
 
     def batch(self, indices: Sequence[int], augmentation_seed: int | None = None) -> Batch:
-        if self.grid is not None:
-            pixels = self.grid.pixel_values(indices)
+        if self.is_grid:
+            pixels = grid_pixels(self.decoded, self.processor, indices)
         else:
             pixels = self.processor(_images_at(self.decoded, indices), return_tensors="pt")["pixel_values"]
         if augmentation_seed is not None and self.augmentation:

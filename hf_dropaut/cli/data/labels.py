@@ -3,7 +3,9 @@
 import re
 import unicodedata
 import warnings
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -12,6 +14,7 @@ from datasets import ClassLabel
 from hf_dropaut.errors import DropAutError, brief
 
 from .files import Table
+from .records import ROW
 
 _WHOLE = re.compile(r"([-+]?\d{1,100})(?:[.,]0{1,2})?")
 _FRACTION = re.compile(r"[-+]?(\d*[.,]\d+(e[-+]?\d+)?|\d+e-\d+)", re.IGNORECASE)
@@ -49,11 +52,17 @@ class Labels:
         return np.array(ids)[self.codes]
 
     def merged(self) -> "Labels":
-        """With one spelling for each number, if all are whole: programs write 1 as 1.0 in a column that has gaps."""
-        if any(map(is_fraction, self.names)):
-            return self
-        ids = {name: index for index, name in enumerate(dict.fromkeys(map(plain, self.names)))}
-        return Labels(self.table, list(ids), np.array([ids[plain(name)] for name in self.names])[self.codes])
+        spelled = spellings(self.names)
+        ids = {name: index for index, name in enumerate(dict.fromkeys(spelled.values()))}
+        return Labels(self.table, list(ids), np.array([ids[spelled[name]] for name in self.names])[self.codes])
+
+
+def spellings(names: Collection[str]) -> dict[str, str]:
+    """Each label's class. Programs write the class id 1 as 1.0, while codes such as 250.0 and 250.00 differ."""
+    numbers = Counter(map(plain, names))
+    twice = [name for name, count in numbers.items() if count > 1]
+    are_codes = any(map(is_fraction, names)) or any(abs(int(name)) > max(10, len(numbers)) for name in twice)
+    return {name: name if are_codes else plain(name) for name in names}
 
 
 def plain(name: str) -> str:
@@ -71,9 +80,15 @@ def number_in(name: str) -> int:
     return int(name) if name.isdecimal() and _WHOLE.fullmatch(name) else -1
 
 
-def is_unlabelled(table: Table, column: str) -> bool:
-    """Hub data sets hide their test labels as -1."""
-    return isinstance(table.rows.features[column], ClassLabel) and all(value == -1 for value in table.values(column))
+def labelled_rows(table: Table, column: str) -> Table | None:
+    """Without the rows of class -1, by which data sets withhold a label. None if those are all."""
+    if not isinstance(table.rows.features.get(column), ClassLabel):
+        return table
+    kept = np.flatnonzero([value != -1 for value in table.values(column)])
+    if len(kept) in (0, len(table.rows)):
+        return table if len(kept) else None
+    warnings.warn(f"{table.origin}: {len(table.rows) - len(kept):,} rows of class -1 are left out.", stacklevel=2)
+    return replace(table, rows=table.rows.add_column(ROW, np.arange(1, len(table.rows) + 1)).select(kept))
 
 
 def read_labels(table: Table, column: str) -> Labels:
@@ -81,10 +96,8 @@ def read_labels(table: Table, column: str) -> Labels:
     names: dict[str, int] = {}
     codes = np.empty(len(table.rows), dtype=np.int64)
     for index, value in enumerate(table.values(column)):
-        try:
+        with table.blaming(index):
             codes[index] = names.setdefault(class_name(value, feature), len(names))
-        except DropAutError as error:
-            raise DropAutError(f"{table.where(index)}: {error}") from None
     return Labels(table, list(names), codes)
 
 
@@ -101,7 +114,7 @@ def classes_of(labels: Labels, column: str) -> list[str]:
         return sorted(names, key=feature.str2int)
     _check_are_classes(labels, column)
     if all(map(_WHOLE.fullmatch, names)):
-        return sorted(names, key=int)
+        return sorted(names, key=lambda name: (int(plain(name)), name))
     return sorted(names, key=str.casefold)
 
 
@@ -124,42 +137,35 @@ def class_name(value: Any, feature: Any) -> str:
 
 
 def _check_are_classes(labels: Labels, column: str) -> None:
-    names, spellings = labels.names, dict[str, str]()
-    for name in names:
-        spelling = " ".join(unicodedata.normalize("NFKC", name).casefold().rstrip(".").split()) or name
-        spelling = spelling.lstrip("0") or "0" if spelling.isdigit() else spelling
-        if (other := spellings.setdefault(spelling, name)) != name:
-            raise DropAutError(
-                f"{labels.first_row(name)}: "
-                f"the labels {brief(name, 40)!r} and {brief(other, 40)!r} differ only in case, spacing, "
-                "character width, leading zeros or a full stop. Use one."
-            )
+    for name, problem in _slips(labels.names, None if labels.table.is_numbered else column):
+        raise DropAutError(f"{labels.first_row(name)}: the label {brief(name, 40)!r} {problem}")
+    if len(labels.names) > max(_MANY_CLASSES, len(labels.codes) / 2):
+        raise DropAutError(
+            f"{labels.table.origin}: column {column!r} has {len(labels.names):,} different values in "
+            f"{len(labels.codes):,} rows. Name another with --label_column, or use --task regression or causal-lm."
+        )
+    for name, count in zip(labels.names, np.bincount(labels.codes), strict=True):
+        if _PLACEHOLDER.fullmatch(name) and name[0] != "#" and count < 0.05 * len(labels.codes):
+            warnings.warn(f"{labels.first_row(name)}: the rare {name!r} is taken for a class, not a gap.", stacklevel=2)
+
+
+def _slips(names: list[str], header: str | None) -> Iterator[tuple[str, str]]:
+    """The labels that are unlikely to be classes, each with what is wrong with it."""
+    first_spelled: dict[str, str] = {}
+    folded = {name.casefold() for name in names}
     words = [name for name in names if not (_WHOLE.fullmatch(name) or is_fraction(name))]
     if 0 < len(words) < len(names) and all(map(_PLACEHOLDER.fullmatch, words)):
-        raise DropAutError(
-            f"{labels.first_row(words[0])}: among numbers, the label {words[0]!r} looks like a missing value. "
-            "Fill it in, delete the row, or give that class a number."
-        )
-    for name, count in zip(names, np.bincount(labels.codes), strict=True):
-        if _PLACEHOLDER.fullmatch(name) and name[0] != "#" and count < 0.05 * len(labels.codes):
-            warnings.warn(
-                f"{labels.first_row(name)}: the rare label {name!r} is taken for a class, not a gap.", stacklevel=2
-            )
-    seen = {name.casefold(): name for name in names}
+        yield words[0], "looks like a missing value among numbers. Fill it in, delete the row, or give it a number."
     for name in names:
-        parts = _SEPARATORS.split(name.casefold())
-        if len(parts) > 1 and not is_fraction(name) and all(part in seen for part in parts):
-            raise DropAutError(
-                f"{labels.first_row(name)}: the label {brief(name, 40)!r} joins several classes. "
-                "Give each row one class, or use --task multi-label."
+        spelling = " ".join(unicodedata.normalize("NFKC", name).casefold().rstrip(".").split()) or name
+        other = first_spelled.setdefault(re.sub(r"^0+(?=\d+$)", "", spelling), name)
+        if other != name:
+            yield (
+                name,
+                f"and {other[:40]!r} differ only in case, spacing, width, leading zeros or a full stop. Use one.",
             )
-    if column.casefold() in seen and not labels.table.is_numbered:
-        raise DropAutError(
-            f"{labels.first_row(seen[column.casefold()])}: the label is the same as its column's name, {column!r}. "
-            "The file needs exactly one header row, at the top, or else --header no."
-        )
-    if len(names) > max(_MANY_CLASSES, len(labels.codes) / 2):
-        raise DropAutError(
-            f"{labels.table.origin}: column {column!r} has {len(names):,} different values in {len(labels.codes):,} "
-            "rows. Name a column of classes with --label_column, or use --task regression or causal-lm."
-        )
+        parts = _SEPARATORS.split(name.casefold())
+        if len(parts) > 1 and not is_fraction(name) and folded.issuperset(parts):
+            yield name, "joins several classes. Give each row one class, or use --task multi-label."
+        if header and name.casefold() == header.casefold():
+            yield name, "is its column's name. The file needs exactly one header row, at the top, or else --header no."

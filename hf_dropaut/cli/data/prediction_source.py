@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,57 +12,48 @@ from pyarrow import parquet
 
 from hf_dropaut.errors import DropAutError
 
-from .cells import image_source
-from .columns import are_texts, find_column, header_advice, infer_columns, listed, repeats
-from .files import IMAGE_SUFFIXES, Table, as_text, files_in
-from .formats import CONLL, LINES, PARQUET, SHEET, TABLE, layout_of, read_rows, reading
-from .headers import is_name
+from .cells import as_text, image_source
+from .columns import are_texts, find_column, header_advice, infer_columns, listed, named, repeats
+from .files import Table
+from .formats import CONLL, LINES, PARQUET, SHEET, TABLE, layout_of, read_rows
+from .image_folders import images_in
+from .names import key_of
 from .progress import with_progress
-from .records import ROW, FileOptions, Rows
+from .records import ROW, Rows
 from .settings import DataSettings
-from .sheets import possible_sheets
 
 _SCALARS = {str: pa.string(), int: pa.int64(), float: pa.float64(), bool: pa.bool_()}
+_TYPES = {frozenset([kind]): arrow for kind, arrow in _SCALARS.items()} | {frozenset([int, float]): pa.float64()}
 _SAMPLE_ROWS = 200
 _SAMPLE_CHARACTERS = 1000
 
 
-@dataclass(frozen=True)
 class Source:
-    """A file or a folder of images, after one pass that checked it and found its size and its columns' types."""
+    """A file or a folder of images. A first pass checks it, and finds its size and its columns' types."""
 
-    path: Path
-    options: FileOptions
-    layout: str | None  # None for a folder
-    count: int
-    types: Mapping[str, Any]
-
-    @classmethod
-    def of(cls, path: Path, settings: DataSettings, trained_on: Sequence[str]) -> "Source":
+    def __init__(self, path: Path, settings: DataSettings, trained_on: Sequence[str]) -> None:
         options = settings.file_options()
-        options = replace(options, columns=options.columns or tuple(trained_on))
-        layout = None if path.is_dir() else layout_of(path, options)
-        with reading(path, options):
-            if layout == SHEET and len(sheets := possible_sheets(path, options)) > 1:
-                raise DropAutError(f"{path}: cannot tell which of {listed(sheets)} to predict for. Name the --sheet.")
-        count = 0
+        self.path = path
+        self.options = replace(options, columns=options.columns or tuple(trained_on))
+        self.layout = None if path.is_dir() else layout_of(path, self.options)
+        self.count = 0
         seen: dict[str, set[type]] = {}
-        for row in with_progress(_rows(path, options), f"Reading {path.name}"):
-            count += 1
+        for row in with_progress(self.rows(), f"Reading {path.name}"):
+            self.count += 1
             for name, value in row.items():
                 seen.setdefault(name, set()).add(str if type(value) is int and abs(value) >= 2**63 else type(value))
-        if not count:
-            advice = " If its only row is not a header, pass --header no." * (layout in (TABLE, SHEET))
+        if not self.count:
+            advice = " If its only row is not a header, pass --header no." if self.layout in (TABLE, SHEET) else ""
             raise DropAutError(f"{path} has no {'images' if path.is_dir() else 'data rows'}.{advice}")
-        if layout == PARQUET:
-            return cls(path, options, layout, count, {field.name: field.type for field in parquet.read_schema(path)})
-        kinds = {name: found - {type(None)} for name, found in seen.items() if name != ROW}
-        kinds = {name: {float} if found == {int, float} else found for name, found in kinds.items()}
-        types = {name: _SCALARS.get(*found) if len(found) == 1 else None for name, found in kinds.items()}
-        return cls(path, options, layout, count, types)
+        self.types = {name: _TYPES.get(frozenset(kinds - {type(None)})) for name, kinds in seen.items() if name != ROW}
+        if self.layout == PARQUET:
+            self.types = {field.name: field.type for field in parquet.read_schema(path)}
 
     def rows(self) -> Rows:
-        return _rows(self.path, self.options)
+        if not self.path.is_dir():
+            return read_rows(self.path, self.options)
+        names = (file.relative_to(self.path).as_posix() for file in images_in(self.path))
+        return ({"image": name, ROW: number} for number, name in enumerate(names, 1))
 
     def input_columns(self, settings: DataSettings, trained_on: Sequence[str], *, is_image: bool) -> list[str]:
         """Those that the flags name, or else the model's own. Only a model that names none gets inferred ones."""
@@ -84,31 +75,21 @@ class Source:
         return names
 
     def _own_column(self, sample: Table, name: str, flag: str) -> str:
-        try:
-            found = find_column(sample, name)
-        except DropAutError:
-            found = None
-        # A number does not say what its column holds, and this file's may be in another order.
-        if found and sample.is_numbered and (repeats(cells := list(sample.values(found))) or not are_texts(cells)):
-            raise DropAutError(
-                f"The model was trained on the column {name!r}, which in {self.path} seems to hold labels or numbers. "
-                f"Name the column to use with {flag}.{header_advice(sample)}"
-            )
-        if found is None:
-            raise DropAutError(
-                f"The model was trained on the column {name!r}, and {self.path} has only {listed(list(self.types))}. "
-                f"Name the column to use with {flag}.{header_advice(sample)}"
-            )
-        return found
+        found = named(sample.names, [[key_of(name)]])
+        cells = list(sample.values(found[0])) if found and sample.is_numbered else []
+        if not found:
+            problem = f"and {self.path} has only {listed(sample.names)}"
+        elif cells and (repeats(cells) or not are_texts(cells)):  # a number does not say what its column holds
+            problem = f"which in {self.path} seems to hold labels or numbers"
+        else:
+            return find_column(sample, name)
+        raise DropAutError(
+            f"The model was trained on the column {name!r}, {problem}. "
+            f"Name the column to use with {flag}.{header_advice(sample)}"
+        )
 
     def _inferred(self, sample: Table, settings: DataSettings, *, is_image: bool) -> list[str]:
         wanted = "image" if is_image else "text"
-        is_sure = self.layout not in (TABLE, SHEET) or self.options.header is not None or sample.is_numbered
-        if not (is_sure or any(is_name(name, self.options) for name in self.types)):
-            raise DropAutError(
-                f"{self.path}: cannot tell whether the first row, {listed(list(self.types))}, is a header. "
-                f"Pass --header yes or --header no, or name the --{wanted}_column."
-            )
         columns = infer_columns(sample, settings, labelled=False)
         if columns.is_image != is_image:
             raise DropAutError(
@@ -118,24 +99,15 @@ class Source:
         return list(columns.inputs)
 
     def _sample(self) -> Table:
-        cells: dict[str, list[str | None]] = {name: [] for name in self.types}
-        for row in itertools.islice(self.rows(), _SAMPLE_ROWS):
-            for name, column in cells.items():
-                column.append(_as_cell(row.get(name)))
-        return Table(Dataset.from_dict(cells), str(self.path), layout=self.layout)
+        start = itertools.islice(self.rows(), _SAMPLE_ROWS)
+        rows = [{name: _as_cell(row.get(name)) for name in self.types} for row in start]
+        return Table(Dataset.from_list(rows), str(self.path), layout=self.layout)
 
     def image(self, row: Mapping[str, Any], column: str) -> Path | bytes:
         try:
             return image_source(row.get(column), self.path if self.path.is_dir() else self.path.parent)
         except DropAutError as error:
             raise DropAutError(f"{self.path}, row {row[ROW]}: {error}") from None
-
-
-def _rows(path: Path, options: FileOptions) -> Rows:
-    if not path.is_dir():
-        return read_rows(path, options)
-    images = (file for file in files_in(path) if file.suffix.lower() in IMAGE_SUFFIXES)
-    return ({"image": file.relative_to(path).as_posix(), ROW: number} for number, file in enumerate(images, 1))
 
 
 def _as_cell(value: Any) -> str | None:

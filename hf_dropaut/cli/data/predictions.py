@@ -15,7 +15,7 @@ from pyarrow import parquet
 from hf_dropaut.errors import DropAutError
 from hf_dropaut.files import atomic_write
 
-from .files import as_text
+from .cells import as_text
 from .formats import read_rows
 from .records import ROW, FileOptions
 

@@ -1,13 +1,13 @@
 """A model's tokenizer or image processor: the saved one, or one that is fitted to the training split."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from transformers import MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING, AutoImageProcessor, AutoTokenizer, BertTokenizer
 
-from hf_dropaut.errors import DropAutError, brief
+from hf_dropaut.errors import DropAutError
+from hf_dropaut.saved.files import loading
 
 from .images import fit_image_processor, open_image
 from .records import MAX_TEXT_CHARACTERS
@@ -16,19 +16,6 @@ from .text import shortened, with_clean_up
 from .vocabulary import train_wordpiece
 
 DEFAULT_MAX_LENGTH = 512
-
-
-@contextmanager
-def loading(name: str) -> Iterator[None]:
-    """Turn Transformers' many loading errors into one line."""
-    if not Path(name).exists() and (Path(name).is_absolute() or name.startswith(".") or name.count("/") > 1):
-        raise DropAutError(f"{name}: no such folder. Give a model's folder or its Hub id.")
-    try:
-        yield
-    except DropAutError:
-        raise
-    except Exception as error:
-        raise DropAutError(f"{name} cannot be loaded: {brief(error, 400)}") from error
 
 
 def takes_images(config: Any) -> bool:
@@ -93,8 +80,6 @@ def encode(config: Any, processor: Any, inputs: Sequence[Sequence[Any]]) -> Any:
     if takes_images(config):
         return processor(list(map(open_image, inputs[0])), return_tensors="pt")
     texts = [["" if text is None else str(text).strip() for text in column] for column in inputs]
-    if max(len(text) for column in texts for text in column) > MAX_TEXT_CHARACTERS:
-        raise DropAutError(f"A text is over the limit of {MAX_TEXT_CHARACTERS:,} characters. Shorten it.")
     if processor.model_max_length > MAX_TEXT_CHARACTERS:  # it states no limit
         processor.model_max_length = token_limit(config, None)
     texts = [[shortened(processor, text) for text in column] for column in texts]

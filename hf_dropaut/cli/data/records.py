@@ -1,6 +1,7 @@
 """What the readers of all formats share."""
 
 import gzip
+import itertools
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -20,7 +21,7 @@ class FileOptions:
 
     Attributes:
         header: Whether a table's first row names its columns.
-        txt_format: What a .txt file holds: lines, table or conll.
+        txt_format: What a text file holds: lines, table or conll.
         columns: The columns that are looked for, by which a header and a sheet can be told.
     """
 
@@ -47,6 +48,12 @@ def open_text(path: Path, encoding: str) -> Iterator[IO[str]]:
         file.seek(0)
         file.read(start.startswith("\ufeff"))
         yield file
+
+
+def first_lines(path: Path, encoding: str) -> list[str]:
+    """Enough of a file to show its layout."""
+    with open_text(path, encoding) as file:
+        return [line[:2000] for line in itertools.islice(file, 2000)]
 
 
 def filled(cells: list[str]) -> int:

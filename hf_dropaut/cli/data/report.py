@@ -10,9 +10,10 @@ import numpy as np
 from hf_dropaut.errors import brief, first_few
 
 from .batching import Examples
-from .columns import column_names, listed
+from .columns import listed
 from .copies import mark_of
 from .formats import TABLE_SUFFIXES
+from .image_folders import images_in
 from .records import format_of
 from .splits import Split, Splits
 
@@ -29,12 +30,9 @@ def describe_reading(splits: Splits, examples: Mapping[str, Examples], limit: in
         yield f"Ignored {names}"
         if _could_be_data(ignored[0]):
             warnings.warn(
-                f"These were not read: {names}. A split's file is named train, validation or test.", stacklevel=2
+                f"These were not read: {names}. A split is named train, validation or test, and has labels.",
+                stacklevel=2,
             )
-    labels = [name for name in (columns.label, *columns.more_labels) if name]
-    unused = [name for name in column_names(splits.train.table) if name not in (*columns.inputs, *labels)]
-    groups = {"input": columns.inputs, "label": labels, "unused": unused}
-    yield "Columns: " + "; ".join(f"{role} {listed(names)}" for role, names in groups.items() if names)
     if splits.train.table.is_numbered:
         yield "No header names the columns, so they are numbered from 0. See --header."
     yield "Rows: " + "; ".join(f"{name} {rows_of(splits, name)}" for name in parts)
@@ -47,6 +45,15 @@ def describe_reading(splits: Splits, examples: Mapping[str, Examples], limit: in
         cut = ", ".join(f"{getattr(examples[name], 'cut', 0):,} in {name}" for name in parts)
         yield f"Rows cut at the limit of {limit} tokens: {cut}"
     yield from _overlaps(parts)
+
+
+def describe_columns(split: Split) -> str:
+    columns = split.columns
+    inputs = (*columns.inputs, *columns.extras)
+    labels = [name for name in (columns.label, *columns.more_labels) if name]
+    unused = [name for name in split.table.names if name not in (*inputs, *labels)]
+    groups = {"input": inputs, "label": labels, "unused": unused}
+    return "Columns: " + "; ".join(f"{role} {listed(names)}" for role, names in groups.items() if names)
 
 
 def rows_of(splits: Splits, name: str) -> str:
@@ -69,11 +76,8 @@ def _public_name(part: Split) -> str:
 
 def _could_be_data(name: str) -> bool:
     path = Path(name)
-    return (
-        (format_of(path) in (*TABLE_SUFFIXES, ".xls") and format_of(path) != ".txt")
-        or "train" in path.stem
-        or "test" in path.stem
-    )
+    is_table = format_of(path) in (*TABLE_SUFFIXES, ".xls") and format_of(path) != ".txt"
+    return is_table or "train" in path.stem or "test" in path.stem or (path.is_dir() and any(images_in(path)))
 
 
 def _class_counts(splits: Splits) -> list[int]:

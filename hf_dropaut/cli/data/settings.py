@@ -49,7 +49,7 @@ class DataSettings:
     split_copies: bool = flag(False, "Let copies of a row fall into different splits, which inflates the scores.")
     header: str | None = flag(None, "yes or no: whether a table's first row names its columns. Else they are 0, 1, ...")
     sheet: str | None = flag(None, "The sheet of a workbook.")
-    txt_format: str | None = flag(None, f"What a .txt file holds: {', '.join(TXT_FORMATS)}. Default: what it shows.")
+    txt_format: str | None = flag(None, f"What a text file holds: {', '.join(TXT_FORMATS)}. Default: what it shows.")
     tag_names: list[str] | None = flag(None, "The names of a tagger's tags 0, 1, 2 and so on, as in O B-PER I-PER.")
 
     def file_options(self) -> FileOptions:

@@ -4,6 +4,7 @@ import hashlib
 import json
 import warnings
 from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -17,7 +18,7 @@ from .cells import image_source
 from .columns import Columns, infer_columns
 from .copies import Copies, mark_of
 from .files import Table
-from .labels import classes_of, is_unlabelled, read_labels
+from .labels import classes_of, labelled_rows, read_labels
 from .progress import with_progress
 from .settings import DataSettings
 from .sources import load_tables
@@ -43,18 +44,18 @@ class Split:
 
     def inputs(self) -> Dataset:
         """The input columns of these rows, with images left undecoded, and a language model's answers."""
-        rows = self.table.rows.select_columns([*self.columns.inputs, *self.columns.answers])
+        rows = self.table.rows.select_columns([*self.columns.inputs, *self.columns.answers, *self.columns.extras])
         for name, feature in rows.features.items():
             if isinstance(feature, Image):
                 rows = rows.cast_column(name, Image(decode=False))
         return rows.select(self.indices)
 
-    def where(self, position: int) -> str:
-        return self.table.where(int(self.indices[position]))
+    def blaming(self, position: int) -> AbstractContextManager[None]:
+        return self.table.blaming(self.indices[position])
 
     def contents(self, stage: str) -> Iterator[list[Any]]:
         """Each row's texts, or the bytes of its image. `stage` is what a progress bar shows."""
-        batches = self.inputs().iter(self.table.batch_size)
+        batches = self.inputs().remove_columns(list(self.columns.extras)).iter(self.table.batch_size)
         rows = (row for batch in batches for row in zip(*batch.values(), strict=True))
         for row in with_progress(rows, stage, len(self)):
             yield [self._content(cell) for cell in row]
@@ -116,8 +117,8 @@ class Reader:
 def load_splits(settings: DataSettings, seed: int, reader: Reader | None = None) -> Splits:
     """Read and check the data. A missing validation or test split is carved from train, stratified by class."""
     tables, reader = load_tables(settings), reader or Reader()
-    table = tables["train"]
-    columns = reader.columns(table, settings)
+    columns = reader.columns(tables["train"], settings)
+    table = labelled_rows(tables["train"], columns.label) or tables["train"]
     classes = reader.classes(table, columns)
     carving = _Carving(_whole(table, columns, classes, reader), split_copies=settings.split_copies)
     total = len(table.rows)
@@ -161,9 +162,8 @@ def _given_split(table: Table | None, columns: Columns, classes: list[str], read
     if table is None:
         return None
     columns = columns.in_table(table)
-    if columns.label and is_unlabelled(table, columns.label):
-        return None
-    return _whole(table, columns, classes, reader)
+    table = labelled_rows(table, columns.label)
+    return table and _whole(table, columns, classes, reader)
 
 
 def _whole(table: Table, columns: Columns, classes: list[str], reader: Reader) -> Split:

@@ -20,6 +20,7 @@ from .splits import Split
 _SPARE_TOKENS = 128  # past the limit, so that a word or a tag that is cut in two cannot change the tokens before it
 _CHARACTERS_PER_TOKEN = 8  # more than most texts have
 _TEXTS_PER_BATCH = 64
+_CHAT_MARKING = 2  # part of the cache key: raise it when other tokens of a chat would be learned
 
 
 def clean_up() -> list[normalizers.Normalizer]:
@@ -44,23 +45,14 @@ def with_clean_up(tokenizer: Any) -> PreTrainedTokenizerFast:
     )
 
 
-def _checked_texts(split: Split, rows: dict[str, list[Any]], positions: Sequence[int]) -> list[list[str]]:
-    """One list of texts for each input column. A missing text is an empty one."""
-    columns = [[split.columns.text_of(value) for value in rows[name]] for name in split.columns.inputs]
-    for position, texts in zip(positions, zip(*columns, strict=True), strict=True):
-        check_length(split, position, texts)
-    return columns
-
-
-def check_length(split: Split, position: int, texts: Sequence[str]) -> None:
-    if max(map(len, texts)) > MAX_TEXT_CHARACTERS:
-        raise DropAutError(
-            f"{split.where(position)}: the text is over the limit of {MAX_TEXT_CHARACTERS:,} characters. Shorten it."
-        )
+def check_length(text: str) -> None:
+    if len(text) > MAX_TEXT_CHARACTERS:
+        raise DropAutError(f"the text is over the limit of {MAX_TEXT_CHARACTERS:,} characters. Shorten it.")
 
 
 def shortened(tokenizer: Any, text: str) -> str:
     """A start of the text that fills the tokenizer's limit. Tokenizers work on all of a text before they cut it."""
+    check_length(text)
     wanted = tokenizer.model_max_length + _SPARE_TOKENS
     size = _CHARACTERS_PER_TOKEN * wanted
     while 2 * size < len(text) and tokenizer.truncation_side == "right":
@@ -87,7 +79,7 @@ class TextExamples:
             tokenizer.model_max_length,
             tokenizer.model_input_names,
             type(self).__name__,
-            split.columns.is_chat and tokenizer.chat_template,
+            split.columns.is_chat and (tokenizer.chat_template, _CHAT_MARKING),
             split.columns.are_words and split.labels.tolist(),
         )
         encoded = rows.map(
@@ -121,8 +113,12 @@ class TextExamples:
 
     @classmethod
     def _encode(cls, split: Split, tokenizer: Any, rows: dict[str, list[Any]], positions: list[int]) -> dict[str, Any]:
-        columns = [[shortened(tokenizer, text) for text in column] for column in _checked_texts(split, rows, positions)]
-        encoded = tokenizer(*columns, truncation=True, return_attention_mask=False)
+        texts = []
+        for row, position in enumerate(positions):
+            with split.blaming(position):
+                cells = (rows[name][row] for name in split.columns.inputs)
+                texts.append([shortened(tokenizer, split.columns.text_of(cell)) for cell in cells])
+        encoded = tokenizer(*map(list, zip(*texts, strict=True)), truncation=True, return_attention_mask=False)
         labels = cls._token_labels(encoded, rows[split.columns.inputs[0]], split.labels[positions])
         return {**encoded, **sizes_of(encoded), **labels}
 

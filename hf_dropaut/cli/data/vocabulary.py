@@ -7,7 +7,7 @@ from functools import lru_cache
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, trainers
 from transformers import BertTokenizer
 
-from .chats import PLAIN_TEMPLATE_WORDS
+from .chats import rendered
 from .copies import mark_of
 from .progress import with_progress
 from .splits import Split
@@ -50,9 +50,11 @@ def _count_words(split: Split, *, clean: bool) -> tuple[Counter[str], Counter[st
     uses = Counter[str]()
     rows = Counter[str]()
     seen = set[int]()
-    for position, texts in enumerate(split.contents("Counting words")):
-        check_length(split, position, texts)
-        text = " ".join([*texts, PLAIN_TEMPLATE_WORDS] if split.columns.is_chat else texts)
+    chats = ([rendered(None, split.columns.chat_of(row))] for row in split.inputs())
+    for position, texts in enumerate(chats if split.columns.is_chat else split.contents("Counting words")):
+        with split.blaming(position):
+            check_length(max(texts, key=len))
+        text = " ".join(texts)
         words = [word for chunk in normalizer.normalize_str(text).split() for word in words_in(chunk)]
         uses.update(words)
         if (mark := mark_of(texts)) not in seen:

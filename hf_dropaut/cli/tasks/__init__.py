@@ -8,8 +8,9 @@ from typing import Any
 from transformers import AutoConfig
 
 from hf_dropaut.errors import DropAutError, check_choice
+from hf_dropaut.saved.files import loading
 
-from ..data.processors import load_processor, loading, takes_images
+from ..data.processors import load_processor, takes_images
 from ..data.settings import DataSettings
 from ..data.sources import load_tables
 from .base import Task

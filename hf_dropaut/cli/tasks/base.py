@@ -15,9 +15,12 @@ from hf_dropaut.inference import mc_predict
 from ..data.batching import Batch, Examples, load_batches
 from ..data.files import Table
 from ..data.images import ImageExamples
+from ..data.report import describe_columns
 from ..data.settings import DataSettings
 from ..data.splits import Reader, Split, Splits, load_splits
 from ..data.text import TextExamples
+
+_SHOWN_CHARACTERS = 200
 
 
 @dataclass(frozen=True)
@@ -51,6 +54,12 @@ CLASSIFIER_HEADS = {
         "google/vit-base-patch16-224",
     ),
 }
+
+
+def quoted(text: str) -> str:
+    """On one line, and without the middle of a long text."""
+    half = _SHOWN_CHARACTERS // 2
+    return repr(text if len(text) <= _SHOWN_CHARACTERS else f"{text[:half]} ... {text[-half:]}")
 
 
 def uncertainties(model: nn.Module, batch: Any, samples: int | None, mean: str) -> dict[str, Tensor]:
@@ -94,7 +103,7 @@ class Task(ABC):
 
     @staticmethod
     def is_saved_as(config: Any, *suffixes: str) -> bool:
-        """A classifier's checkpoint of version 0.1 still names the class that it was fine-tuned from."""
+        """A classifier's config may still name the class that it was fine-tuned from."""
         return not getattr(config, "problem_type", None) and any(
             name.endswith(suffixes) for name in config.architectures or ()
         )
@@ -123,6 +132,24 @@ class Task(ABC):
         config.id2label = dict(enumerate(splits.classes))
         config.label2id = {name: index for index, name in config.id2label.items()}
 
+    def prepare(self, model: Any, processor: Any) -> None:  # noqa: B027
+        """Adapt a model that is about to be trained."""
+
+    def describe(self, splits: Splits, examples: Examples, processor: Any, *, is_inferred: bool) -> str:
+        """One line on what was understood. It shows a training row, so it is printed and never stored."""
+        batch = examples.batch([0])
+        if "pixel_values" in batch:
+            seen = "{2} x {1} pixels".format(*batch["pixel_values"][0].shape)
+        else:
+            seen = quoted(processor.decode(batch["input_ids"][0]))
+        task = self.name + (" (inferred from the data; --task chooses another)" if is_inferred else "")
+        target = self.target_of(batch, splits.classes, processor)
+        return f"Task: {task}. {describe_columns(splits.train)}. Example: {seen} -> {target}"
+
+    def target_of(self, batch: Batch, classes: Sequence[str], processor: Any) -> str:
+        """What the model is to learn from a batch's first example."""
+        return quoted(classes[int(batch["labels"][0])])
+
     def finish(self, model: Any) -> None:  # noqa: B027
         """Make a trained model ready for saving."""
 
@@ -144,6 +171,10 @@ class Task(ABC):
     @abstractmethod
     def summarise(self, rows: np.ndarray) -> dict[str, float]:
         """The metrics, from all the rows of `measure`."""
+
+    def inputs_of(self, config: Any, rows: Sequence[Mapping[str, Any]], names: Sequence[str]) -> list[list[Any]]:
+        """The columns that `predict` gets for these rows of a file."""
+        return [[row.get(name) for row in rows] for name in names]
 
     @abstractmethod
     def predict(

@@ -2,7 +2,8 @@
 
 import math
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -16,31 +17,18 @@ from hf_dropaut.errors import DropAutError
 
 from ..data.batching import Batch, Examples
 from ..data.chat_examples import ChatExamples, chat_columns
-from ..data.chats import (
-    ASSISTANT,
-    PLAIN_TEMPLATE,
-    Message,
-    as_messages,
-    chat_in,
-    prompt_in,
-    rendered,
-)
-from ..data.columns import (
-    Columns,
-    column_names,
-    infer_columns,
-    named,
-    repeats,
-    sample_of,
-)
+from ..data.chats import PLAIN_TEMPLATE, Chat, end_of_turn, prompt_in, rendered
+from ..data.columns import Columns, infer_columns, named, repeats, sample_of
 from ..data.files import Table
-from ..data.names import LABEL_NAMES, key_of
+from ..data.formats import LINES
+from ..data.messages import ASSISTANT, are_messages
+from ..data.names import key_of
 from ..data.processors import encode, position_limit
-from ..data.records import MAX_TEXT_CHARACTERS
 from ..data.settings import DataSettings
 from ..data.splits import Reader, Split, Splits
-from ..data.text import TextExamples
-from .base import Head, Metric, Task
+from ..data.text import TextExamples, check_length
+from .base import Head, Metric, Task, quoted
+from .labelled_lines import refuse_labelled_lines
 
 NEW_TOKENS = 20  # the length of the continuation that `predict` writes
 ANSWER_TOKENS = 256  # and the most that it writes of an answer
@@ -56,12 +44,10 @@ class _Texts(Reader):
         return []
 
     def labels(self, table: Table, columns: Columns, classes: list[str]) -> np.ndarray:
-        cells = map(table.values, (*columns.inputs, *columns.answers)) if columns.is_chat else ()
-        for index, row in enumerate(zip(*cells, strict=True)):
-            try:
-                chat_in(row[: len(columns.inputs)], row[len(columns.inputs) :])
-            except DropAutError as error:
-                raise DropAutError(f"{table.where(index)}: {error}") from None
+        names = (*columns.inputs, *columns.answers, *columns.extras) if columns.is_chat else ()
+        for index, cells in enumerate(zip(*map(table.values, names), strict=True)):
+            with table.blaming(index):
+                columns.chat_of(dict(zip(names, cells, strict=True)))
         return np.zeros(len(table.rows), np.int64)
 
 
@@ -87,12 +73,16 @@ class CausalLM(Task):
 
     def suits(self, table: Table, settings: DataSettings) -> bool:
         """Chats; prompts with answers that are not classes; lines of text, or a column of them that says so."""
-        names = column_names(table)
-        if settings.label_column or named(names, LABEL_NAMES):
+        if settings.label_column or named(table.names, [("label", "labels")]):
             return False
-        if chat := chat_columns(table, settings):
-            return not (chat.label and repeats(sample_of(table)[chat.label]))
-        return list(map(key_of, names)) == ["text"]
+        chat = chat_columns(table, settings)
+        if chat is None:
+            return list(map(key_of, table.names)) == ["text"]
+        return not chat.label or bool(chat.extras) or not repeats(sample_of(table)[chat.label])
+
+    def check_inferred(self, table: Table, settings: DataSettings) -> None:
+        if table.layout == LINES and not settings.txt_format:
+            refuse_labelled_lines(table)
 
     def examples(self, split: Split, processor: Any, augmentation: Sequence[str]) -> Examples:
         processor.padding_side = "right"  # or padding would shift the positions
@@ -109,6 +99,15 @@ class CausalLM(Task):
         if splits.train.columns.is_chat:
             config.answers_prompts = True
 
+    def prepare(self, model: Any, processor: Any) -> None:
+        if _answers_prompts(model.config):
+            model.generation_config.eos_token_id = _ends_of_answer(model, processor)
+
+    def target_of(self, batch: Batch, classes: Sequence[str], processor: Any) -> str:
+        labels = batch["labels"][0]
+        is_learned = labels != IGNORED_LABEL
+        return "learns all of it" if is_learned.all() else f"learns {quoted(processor.decode(labels[is_learned]))}"
+
     def loss(self, model: nn.Module, batch: Batch, smoothing: float) -> Tensor:
         losses, counts = _losses(model, batch, batch["labels"], smoothing)
         return losses.sum() / counts.sum().clamp_min(1)
@@ -120,13 +119,22 @@ class CausalLM(Task):
         loss = float(rows[:, 0].sum() / max(rows[:, 1].sum(), 1))
         return {"perplexity": math.exp(min(loss, 700)), "log_loss": loss}
 
+    def inputs_of(self, config: Any, rows: Sequence[Mapping[str, Any]], names: Sequence[str]) -> list[list[Any]]:
+        """A prompt comes with its row's system prompt, history and tools."""
+        if not (_answers_prompts(config) or any(are_messages(row.get(names[0])) for row in rows)):
+            return super().inputs_of(config, rows, names)
+        others = ({name: cell for name, cell in row.items() if name not in names} for row in rows)
+        return [[prompt_in(list(map(row.get, names)), rest) for row, rest in zip(rows, others, strict=True)]]
+
     def predict(
         self, model: Any, processor: Any, inputs: Sequence[Sequence[Any]], samples: int | None, mean: str
     ) -> Iterator[dict[str, Any]]:
         if samples is not None:
             raise DropAutError("A language model has no Monte Carlo prediction here. Leave out --samples.")
         for row in zip(*inputs, strict=True):
-            if _answers_prompts(model.config) or as_messages(row[0]):
+            if isinstance(row[0], Chat):
+                yield {"answer": _answer(model, processor, row[0])}
+            elif _answers_prompts(model.config) or are_messages(row[0]):
                 yield {"answer": _answer(model, processor, prompt_in(row))}
             else:
                 yield _continuation(model, processor, row)
@@ -151,35 +159,41 @@ def _continuation(model: Any, tokenizer: Any, texts: Sequence[Any]) -> dict[str,
     return {"continuation": _generate(model, tokenizer, prompt, NEW_TOKENS), "perplexity": perplexity}
 
 
-def _answer(model: Any, tokenizer: Any, messages: list[Message]) -> str:
+def _answer(model: Any, tokenizer: Any, chat: Chat) -> str:
     """To the last thing that the user said. An answer that the chat already has is not shown to the model."""
+    messages = chat.messages
     while len(messages) > 1 and messages[-1]["role"] == ASSISTANT:
         messages = messages[:-1]
-    text = rendered(tokenizer, messages, to_answer=True)
-    if len(text) > MAX_TEXT_CHARACTERS:
-        raise DropAutError(f"A chat is over the limit of {MAX_TEXT_CHARACTERS:,} characters. Shorten it.")
+    text = rendered(tokenizer, replace(chat, messages=messages), to_answer=True)
+    check_length(text)
     ids = tokenizer(text, add_special_tokens=False, verbose=False, return_tensors="pt")["input_ids"]
     if ids.shape[1] >= _positions(model):
         kept = int(_positions(model)) // 2
         warnings.warn(f"A prompt leaves no room for its answer, so only its last {kept} tokens are read.", stacklevel=2)
         ids = ids[:, -kept:]
-    ends = np.ravel([] if (own := model.generation_config.eos_token_id) is None else own).tolist()
-    ends += [token for token in (tokenizer.eos_token_id, tokenizer.sep_token_id) if token is not None]
-    return _generate(model, tokenizer, ids.to(model.device), ANSWER_TOKENS, eos_token_id=ends or None).strip()
+    return _generate(model, tokenizer, ids.to(model.device), ANSWER_TOKENS, _ends_of_answer(model, tokenizer)).strip()
+
+
+def _ends_of_answer(model: Any, tokenizer: Any) -> list[int] | None:
+    """The tokens at which an answer stops. A base model's own is only the end of a text."""
+    own = model.generation_config.eos_token_id
+    ends = [*(own if isinstance(own, list) else [own]), tokenizer.eos_token_id, tokenizer.sep_token_id]
+    return [token for token in dict.fromkeys([*ends, end_of_turn(tokenizer)]) if token is not None] or None
 
 
 def _positions(model: Any) -> float:
     return position_limit(model.config) or math.inf
 
 
-def _generate(model: Any, tokenizer: Any, prompt: Tensor, tokens: int, **options: Any) -> str:
+def _generate(model: Any, tokenizer: Any, prompt: Tensor, tokens: int, ends: list[int] | None = None) -> str:
     """Greedily, for as many `tokens` as there is room for, unless the generation config has a number."""
     room = min(model.generation_config.max_new_tokens or tokens, _positions(model) - prompt.shape[1])
     if not prompt.shape[1] or room < 1:
         return ""
-    options |= {"max_new_tokens": room, "do_sample": False, "pad_token_id": tokenizer.pad_token_id}
-    written = model.generate(prompt, attention_mask=torch.ones_like(prompt), **options)
-    return tokenizer.decode(written[0, prompt.shape[1] :], skip_special_tokens=True)
+    options = {"max_new_tokens": room, "do_sample": False, "pad_token_id": tokenizer.pad_token_id}
+    options |= {"eos_token_id": ends} if ends else {}
+    written = model.generate(prompt, attention_mask=torch.ones_like(prompt), **options)[0, prompt.shape[1] :].tolist()
+    return tokenizer.decode([token for token in written if token not in (ends or ())], skip_special_tokens=True)
 
 
 def _losses(model: nn.Module, batch: Batch, labels: Tensor, smoothing: float = 0.0) -> tuple[Tensor, Tensor]:

@@ -16,8 +16,9 @@ from hf_dropaut.errors import DropAutError
 from hf_dropaut.inference import mc_predict
 
 from ..data.batching import Batch
+from ..data.conll import are_entity_tags
 from ..data.files import Table
-from ..data.labels import is_fraction, read_labels
+from ..data.labels import is_fraction, plain, read_labels, spellings
 from ..data.processors import encode
 from ..data.settings import DataSettings
 from ..data.splits import Splits
@@ -69,6 +70,18 @@ class Classification(Task):
             raise DropAutError(
                 f"{labels.first_row(name)}: the label {name[:40]} is not a whole number. "
                 "Correct it, or say what the labels are with --task regression or --task classification."
+            )
+        first_spelled: dict[str, str] = {}
+        for name in spellings(labels.names).values():
+            if (other := first_spelled.setdefault(plain(name), name)) != name:
+                raise DropAutError(
+                    f"{labels.first_row(name)}: the labels {name[:40]} and {other[:40]} are one number. "
+                    "Write it in one way, or keep them apart with --task classification."
+                )
+        if "O" in labels.names and are_entity_tags(labels.names):
+            raise DropAutError(
+                f"{table.origin}: column {column!r} holds tags of words. Save a word and its tag on each line of a "
+                "text file, with a blank line after each sentence. Or pass --task classification to class each row."
             )
 
     def configure(self, config: Any, splits: Splits) -> None:

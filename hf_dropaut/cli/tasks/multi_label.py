@@ -16,13 +16,13 @@ from hf_dropaut.errors import DropAutError, brief
 
 from ..data.batching import Batch
 from ..data.cells import as_list
-from ..data.columns import Columns, column_names, find_column, infer_columns, sample_of
+from ..data.columns import Columns, find_column, infer_columns, sample_of
 from ..data.files import Table
-from ..data.labels import class_name, is_fraction, number_in, plain
+from ..data.labels import class_name, is_fraction, number_in, plain, spellings
 from ..data.processors import encode
 from ..data.settings import DataSettings
 from ..data.splits import Reader, Splits
-from .base import Metric, Task, uncertainties
+from .base import Metric, Task, quoted, uncertainties
 
 PROBLEM = "multi_label_classification"
 _MARKS = {"0": 0, "0.0": 0, "false": 0, "1": 1, "1.0": 1, "true": 1}
@@ -35,12 +35,12 @@ class _Sets(Reader):
 
     def columns(self, table: Table, settings: DataSettings) -> Columns:
         given, sample = settings.label_column, sample_of(table)
-        if given and given not in column_names(table) and "," in given:
+        if given and given not in table.names and "," in given:
             names = [find_column(table, name.strip()) for name in given.split(",")]
-        elif given or {"label", "labels"}.intersection(map(str.casefold, column_names(table))):
+        elif given or {"label", "labels"}.intersection(map(str.casefold, table.names)):
             names = []
         else:
-            names = [name for name in column_names(table) if all(_mark(value) is not None for value in sample[name])]
+            names = [name for name in table.names if all(_mark(value) is not None for value in sample[name])]
         if len(names) < 2:
             return infer_columns(table, settings)
         columns = infer_columns(
@@ -57,9 +57,9 @@ class _Sets(Reader):
             raise DropAutError(
                 f"{table.origin}: the label {min(fractions)[:40]} looks like a probability. Write 0 or 1, or names."
             )
-        names = names if fractions else set(map(plain, names))
-        spellings = Counter(name.casefold() for name in names)
-        for name in sorted(name for name in names if spellings[name.casefold()] > 1):
+        names = set(spellings(names).values())
+        cases = Counter(name.casefold() for name in names)
+        for name in sorted(name for name in names if cases[name.casefold()] > 1):
             raise DropAutError(f"{table.origin}: the label {brief(name, 40)!r} also occurs in another case. Use one.")
         if len(names) < 2:
             raise DropAutError(
@@ -114,10 +114,9 @@ def _names(table: Table, column: str) -> Iterator[list[str]]:
             items = re.split("[,;|]", "" if value is None else str(value))
         elif are_marks:
             items = [position for position, item in enumerate(items) if _mark(item)]
-        try:
-            yield [class_name(item, None) for item in items if str(item).strip()]
-        except DropAutError as error:
-            raise DropAutError(f"{table.where(row)}: {error}") from None
+        with table.blaming(row):
+            names = [class_name(item, None) for item in items if str(item).strip()]
+        yield names
 
 
 class MultiLabel(Task):
@@ -136,8 +135,7 @@ class MultiLabel(Task):
         columns, sample = self.reader.columns(table, settings), sample_of(table)
         if columns.more_labels:  # one flag beside a column of classes is no such case
             return (
-                len(column_names(table)) <= len(columns.more_labels) + len(columns.inputs) + 2
-                and len(columns.more_labels) > 1
+                len(table.names) <= len(columns.more_labels) + len(columns.inputs) + 2 and len(columns.more_labels) > 1
             )
         has_lists = all(as_list(value) is not None for value in sample[columns.label])
         return has_lists and (columns.is_image or not any(map(as_list, sample[columns.inputs[0]])))
@@ -145,6 +143,9 @@ class MultiLabel(Task):
     def configure(self, config: Any, splits: Splits) -> None:
         super().configure(config, splits)
         config.problem_type = PROBLEM
+
+    def target_of(self, batch: Batch, classes: Sequence[str], processor: Any) -> str:
+        return quoted(", ".join(name for name, mark in zip(classes, batch["labels"][0], strict=True) if mark))
 
     def loss(self, model: nn.Module, batch: Batch, smoothing: float) -> Tensor:
         scores = _scores(model, batch)

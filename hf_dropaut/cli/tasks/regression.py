@@ -23,7 +23,7 @@ from ..data.batching import Batch
 from ..data.cells import as_number
 from ..data.columns import Columns, repeats, sample_of
 from ..data.files import Table
-from ..data.labels import is_fraction
+from ..data.headers import NUMBER
 from ..data.processors import encode
 from ..data.settings import DataSettings
 from ..data.splits import Reader, Splits
@@ -39,10 +39,8 @@ class _Numbers(Reader):
     def labels(self, table: Table, columns: Columns, classes: list[str]) -> np.ndarray:
         targets = np.empty(len(table.rows), np.float32)
         for row, value in enumerate(table.values(columns.label)):
-            try:
+            with table.blaming(row):
                 targets[row] = as_number(value)
-            except DropAutError as error:
-                raise DropAutError(f"{table.where(row)}: {error}") from None
         others = targets[:-1].astype(np.float64)
         if len(others) > 2 and abs(targets[-1]) > 2 * np.abs(others).max() and np.isclose(targets[-1], others.sum()):
             raise DropAutError(f"{table.where(len(others))}: this is the sum of the other rows. Delete the total.")
@@ -78,7 +76,11 @@ class Regression(Task):
         spellings: dict[float, str] = {}
         for row, cell in enumerate(table.values(column)):
             text = str(cell).strip().replace(",", ".")
-            if is_fraction(text) and (other := spellings.setdefault(float(text), text)) != text:
+            if (
+                NUMBER.fullmatch(text)
+                and "." in text
+                and (other := spellings.setdefault(as_number(cell), text)) != text
+            ):
                 raise DropAutError(
                     f"{table.where(row)}: the labels {text[:40]} and {other[:40]} are two classes, but one number. "
                     "Say which is meant with --task classification or --task regression."
@@ -89,6 +91,9 @@ class Regression(Task):
             targets = splits.train.labels.astype(np.float64)
             config.target_scale = [float(targets.mean()), float(targets.std()) or 1.0]
         config.id2label, config.label2id, config.problem_type = {0: "value"}, {"value": 0}, PROBLEM
+
+    def target_of(self, batch: Batch, classes: Sequence[str], processor: Any) -> str:
+        return f"{float(batch['labels'][0]):g}"
 
     @torch.no_grad()
     def finish(self, model: Any) -> None:

@@ -15,17 +15,18 @@ from torch.nn.functional import cross_entropy
 from hf_dropaut.batches import IGNORED_LABEL, logits_of, run
 from hf_dropaut.errors import DropAutError, brief
 
-from ..data.batching import Batch, Examples
+from ..data.batching import Batch, Examples, load_batches
 from ..data.cells import as_list, as_words
-from ..data.columns import Columns, column_names, find_column, header_advice, listed, sample_of
+from ..data.columns import Columns, find_column, header_advice, listed, sample_of
+from ..data.conll import are_entity_tags
 from ..data.files import Table
 from ..data.labels import number_in
 from ..data.processors import encode
 from ..data.settings import DataSettings
 from ..data.splits import Reader, Split, Splits
 from ..data.text import TextExamples
-from .base import Head, Metric, Task, uncertainties
-from .entities import OUTSIDE, entities, spans
+from .base import Head, Metric, Task, quoted, uncertainties
+from .entities import OUTSIDE, entities, read_tags, spans, words_in
 
 _WORDS, _TAGS = ("tokens", "words", "text", "sentence"), ("ner_tags", "labels", "label", "tags")
 
@@ -34,7 +35,7 @@ class _Tags(Reader):
     """Two columns, each of lists or of items with spaces between them."""
 
     def columns(self, table: Table, settings: DataSettings) -> Columns:
-        by_key = {name.casefold(): name for name in column_names(table)}
+        by_key = {name.casefold(): name for name in table.names}
         words = settings.text_column or next((by_key[key] for key in _WORDS if key in by_key), None)
         others = [name for name in by_key.values() if name.casefold().endswith("tags")]
         tags = settings.label_column or next(
@@ -42,14 +43,16 @@ class _Tags(Reader):
         )
         if not (words and tags):
             raise DropAutError(
-                f"{table.origin}: cannot tell the words and the tags among {listed(column_names(table))}. "
+                f"{table.origin}: cannot tell the words and the tags among {listed(table.names)}. "
                 f"Name them with --text_column and --label_column.{header_advice(table)}"
             )
         names = tuple(" ".join(settings.tag_names or ()).replace(",", " ").split())
         if len(set(names)) < len(names):
             raise DropAutError("--tag_names has a name twice. Give each tag its own.")
         inputs = (find_column(table, words),)
-        return Columns(find_column(table, tags), inputs, is_image=False, are_words=True, tag_names=names)
+        if are_entity_tags([word for cell in sample_of(table)[inputs[0]] for word in as_words(cell)]):
+            raise DropAutError(f"{table.origin}: column {words!r} holds tags. Name the words with --text_column.")
+        return Columns(find_column(table, tags), inputs, are_words=True, tag_names=names)
 
     def classes(self, table: Table, columns: Columns) -> list[str]:
         if columns.tag_names:
@@ -97,14 +100,25 @@ def _first_tokens(encoding: Any, words: Sequence[str]) -> list[int | None]:
     return [next((token for token in found if token is not None), None) for found in tokens]
 
 
-class _Examples(TextExamples):
+class _Sentences(TextExamples):
+    """A word's tag is the label of its first token. A word past the length limit has none, and is not read."""
+
+    def __init__(self, split: Split, tokenizer: Any) -> None:
+        super().__init__(split, tokenizer)
+        self.read_words = self.rows.select_columns("read_words")
+        self.rows = self.rows.remove_columns("read_words")
+
     @staticmethod
     def _token_labels(encoded: Any, cells: list[Any], labels: np.ndarray) -> dict[str, Any]:
         rows = []
+        read_words = []
         for encoding, cell, tags in zip(encoded.encodings, cells, labels, strict=True):
-            by_token = dict(zip(_first_tokens(encoding, as_words(cell)), tags.tolist(), strict=True))
-            rows.append([by_token.get(token, IGNORED_LABEL) for token in range(len(encoding.ids))])
-        return {"labels": rows}
+            tokens = _first_tokens(encoding, as_words(cell))
+            word_at = {token: word for word, token in enumerate(tokens) if token is not None}
+            places = range(len(encoding.ids))
+            rows.append([int(tags[word_at[token]]) if token in word_at else IGNORED_LABEL for token in places])
+            read_words.append(np.array(list(word_at.values()), np.int64))
+        return {"labels": rows, "read_words": read_words}
 
 
 class TokenClassification(Task):
@@ -137,6 +151,9 @@ class TokenClassification(Task):
         super().configure(config, splits)
         config.problem_type = None
         vars(config).pop("outside_tag", None)
+        vars(config).pop("words_keep_punctuation", None)
+        if _keeps_punctuation(splits.train):
+            config.words_keep_punctuation = True
         if all(name.removeprefix("-").isdecimal() for name in splits.classes):
             counts = np.bincount(np.concatenate(list(splits.train.labels)), minlength=1)
             config.outside_tag = splits.classes[counts.argmax()]
@@ -147,7 +164,13 @@ class TokenClassification(Task):
             )
 
     def examples(self, split: Split, processor: Any, augmentation: Sequence[str]) -> Examples:
-        return _Examples(split, processor)
+        return _Sentences(split, processor)
+
+    def target_of(self, batch: Batch, classes: Sequence[str], processor: Any) -> str:
+        is_tagged = batch["labels"][0] != IGNORED_LABEL
+        tokens = [processor.decode(token).strip() for token in batch["input_ids"][0, is_tagged, None]]
+        tags = [classes[label] for label in batch["labels"][0, is_tagged]]
+        return quoted(" ".join(map("{}/{}".format, tokens, tags)))
 
     def loss(self, model: nn.Module, batch: Batch, smoothing: float) -> Tensor:
         scores = _scores(model, batch)
@@ -155,32 +178,48 @@ class TokenClassification(Task):
         total = cross_entropy(scores.flatten(0, 1), labels, reduction="sum", label_smoothing=smoothing)
         return total / (labels != IGNORED_LABEL).sum().clamp_min(1)
 
-    def measure(self, model: Any, batch: Batch, samples: int) -> Tensor:
+    def measure(
+        self, model: Any, batch: Batch, samples: int, sentences: Sequence[tuple[np.ndarray, list[int]]] = ()
+    ) -> Tensor:
+        """`sentences` has the tags of all of each row's words, and the places of those that the batch holds.
+
+        The others get no tag, as in `predict`, so they count as wrong and their entities as missed.
+        """
+        names, meanings = model.config.id2label, _meanings(model.config)
         rows = []
-        for scores, labels in zip(_scores(model, batch).cpu(), batch["labels"], strict=True):
-            scores, labels = scores[labels != IGNORED_LABEL], labels[labels != IGNORED_LABEL]
-            found, true = (
-                spans([model.config.id2label[i] for i in ids.tolist()], _outside(model.config))
-                for ids in (scores.argmax(-1), labels)
-            )
-            loss, correct = cross_entropy(scores, labels, reduction="sum"), (scores.argmax(-1) == labels).sum()
-            rows.append([float(loss), int(correct), len(labels), len(found & true), len(found), len(true)])
+        for row, (scores, labels) in enumerate(zip(_scores(model, batch).cpu(), batch["labels"], strict=True)):
+            is_tagged = labels != IGNORED_LABEL
+            scores, labels = scores[is_tagged], labels[is_tagged]
+            tags, read = sentences[row] if sentences else (labels.numpy(), list(range(len(labels))))
+            predicted = np.full(len(tags), IGNORED_LABEL)
+            predicted[read] = scores.argmax(-1).numpy()
+            found, true = (spans(list(map(names.get, ids.tolist())), meanings) for ids in (predicted, tags))
+            loss = float(cross_entropy(scores, labels, reduction="sum"))
+            correct = int((predicted == tags).sum())
+            rows.append([loss, len(read), correct, len(tags), len(found & true), len(found), len(true)])
         return torch.tensor(rows, dtype=torch.float64)
 
+    def measurements(
+        self, model: nn.Module, examples: Any, batches: Sequence[np.ndarray], samples: int = 0, workers: int = 0
+    ) -> Iterator[Tensor]:
+        for indices, batch in zip(batches, load_batches(examples, batches, workers=workers), strict=True):
+            read = examples.read_words[indices]["read_words"].to_pylist()
+            yield self.measure(model, batch, samples, list(zip(examples.labels[indices], read, strict=True)))
+
     def summarise(self, rows: np.ndarray) -> dict[str, float]:
-        loss, correct, words, matched, found, true = rows.sum(0).tolist()
+        loss, read, correct, words, matched, found, true = rows.sum(0).tolist()
         return {
             "f1": 2 * matched / max(found + true, 1),
             "precision": matched / max(found, 1),
             "recall": matched / max(true, 1),
             "word_accuracy": correct / max(words, 1),
-            "log_loss": loss / max(words, 1),
+            "log_loss": loss / max(read, 1),
         }
 
     def predict(
         self, model: Any, processor: Any, inputs: Sequence[Sequence[Any]], samples: int | None, mean: str
     ) -> Iterator[dict[str, Any]]:
-        texts = list(map(as_words, inputs[0]))
+        texts = [_words_of(cell, model.config) for cell in inputs[0]]
         batch = encode(model.config, processor, [list(map(" ".join, texts))])
         best = _scores(model, batch).softmax(-1).max(-1)
         figures = {"scores": best.values} | uncertainties(model, batch, samples, mean)
@@ -190,16 +229,29 @@ class TokenClassification(Task):
             tokens = _first_tokens(batch.encodings[row], words)
             by_word = {name: [None if t is None else values[t] for t in tokens] for name, values in by_token.items()}
             text = str(cell or "") if as_list(cell) is None else " ".join(words)
-            found = entities(text, words, by_word["tags"], by_word["scores"], _outside(model.config))
+            found = entities(text, words, spans(by_word["tags"], _meanings(model.config)), by_word["scores"])
             yield by_word | {"words": words, "entities": found}
 
     def usage(self, is_image: bool, pairs: bool, config: Any = None) -> str:
         return '"The text to tag."'
 
 
-def _outside(config: Any) -> str:
-    """The tag of a word that is in no entity."""
-    return getattr(config, "outside_tag", OUTSIDE)
+def _keeps_punctuation(split: Split) -> bool:
+    """Whether commas and full stops mostly hang on their words, as where a text was cut at its spaces."""
+    words = [word for cell in sample_of(split.table)[split.columns.inputs[0]] for word in as_words(cell)]
+    alone = sum(word in (",", ".") for word in words)
+    return sum(word.endswith((",", ".")) for word in words) > 2 * alone
+
+
+def _words_of(cell: Any, config: Any) -> list[str]:
+    """A plain text is divided as the training data were."""
+    if as_list(cell) is not None or getattr(config, "words_keep_punctuation", False):
+        return as_words(cell)
+    return words_in(str(cell or ""))
+
+
+def _meanings(config: Any) -> dict[str, tuple[str, str]]:
+    return read_tags(config.id2label.values(), getattr(config, "outside_tag", OUTSIDE))
 
 
 def _scores(model: nn.Module, batch: Any) -> Tensor:

@@ -167,7 +167,7 @@ def _check_output_dir(folder: Path, *, overwrite: bool, resume: bool) -> None:
 
 def _report(setup: Setup, settings: TrainSettings, *, is_inferred: bool) -> None:
     data = setup.data
-    print(f"Task: {data.task.name}" + " (inferred from the data; --task chooses another)" * is_inferred)
+    print(data.task.describe(setup.splits, data.train, data.processor, is_inferred=is_inferred))
     examples = {"train": data.train, "validation": data.validation, "test": data.test}
     for line in describe_reading(setup.splits, examples, getattr(data.processor, "model_max_length", None)):
         print(line, flush=True)

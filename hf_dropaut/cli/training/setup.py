@@ -13,15 +13,17 @@ from hf_dropaut.inference import export_plain
 from hf_dropaut.layers.config import DropAutConfig
 from hf_dropaut.patching.configs import PatchedConfig, read_record
 from hf_dropaut.patching.patch import patch_model
+from hf_dropaut.saved.files import loading
 from hf_dropaut.saved.learned import Learned
 
 from ..data.batching import Examples
-from ..data.processors import image_processor, loading, text_processor
+from ..data.processors import image_processor, text_processor
 from ..data.settings import DataSettings
 from ..data.splits import Splits, with_validation_in_train
 from ..ignored_flags import Job, changed_flags, refuse_ignored
 from ..tasks import Task, classification, infer_task, task_named
 from .checkpoints import find_checkpoint
+from .known_classes import keep_known_rows
 from .lora import with_adapters
 from .settings import ModelSettings, TrainSettings
 
@@ -45,6 +47,7 @@ class Setup:
     splits: Splits
     data: Data
     all_data: Data | None  # with the validation examples in `train`, for retraining
+    known_classes: list[str]  # those of the model as it was saved
 
 
 def task_of(settings: TrainSettings) -> Task:
@@ -52,8 +55,12 @@ def task_of(settings: TrainSettings) -> Task:
 
 
 def set_up(settings: TrainSettings) -> Setup:
-    task, source, reading = task_of(settings), settings.only(ModelSettings), settings.only(DataSettings)
-    config, splits, name = _build_config(source), task.splits(reading, settings.seed), source.model_name_or_path
+    task = task_of(settings)
+    source = settings.only(ModelSettings)
+    reading = settings.only(DataSettings)
+    name = source.model_name_or_path
+    config = _build_config(source)
+    splits = task.splits(reading, settings.seed)
     task.head(config, splits.train.columns.is_image)
     checkpoint = find_checkpoint(settings.resume_from_checkpoint, Path(settings.output_dir or ""))
     if not checkpoint:  # a run goes on with the flags that it began with
@@ -66,10 +73,11 @@ def set_up(settings: TrainSettings) -> Setup:
         processor = text_processor(
             name, config, splits.train, clean=reading.clean_text, max_length=reading.max_length, checkpoint=checkpoint
         )
+    known_classes = [str(label) for _, label in sorted(config.id2label.items())]
     task.configure(config, splits)
     everything = with_validation_in_train(splits) if settings.retrain_on_all else None
     all_data = prepare_data(reading, everything, processor, task) if everything else None
-    return Setup(source, config, splits, prepare_data(reading, splits, processor, task), all_data)
+    return Setup(source, config, splits, prepare_data(reading, splits, processor, task), all_data, known_classes)
 
 
 def prepare_data(settings: DataSettings, splits: Splits, processor: Any, task: Task = classification.TASK) -> Data:
@@ -96,22 +104,29 @@ def _build_config(source: ModelSettings) -> Any:
 
 def build_model(setup: Setup, dropout: DropAutConfig | None) -> Any:
     """A model in fp32: patched, or stock if `dropout` is None. One that has the same patch carries on as it is."""
-    config, source, example = copy.deepcopy(setup.config), setup.source, setup.data.train.batch([0, 0])
-    auto, name = setup.data.task.head(config, "pixel_values" in example).auto_class, source.model_name_or_path
+    source = setup.source
+    name = source.model_name_or_path
+    config = copy.deepcopy(setup.config)
+    example = setup.data.train.batch([0, 0])
+    auto = setup.data.task.head(config, "pixel_values" in example).auto_class
+
+    def load(config: Any) -> Any:
+        return auto.from_pretrained(name, config=config, dtype=torch.float32, ignore_mismatched_sizes=True)
+
     with loading(name or f"--model_type {source.model_type}"):
-        if name:
-            model = auto.from_pretrained(name, config=config, dtype=torch.float32, ignore_mismatched_sizes=True)
-        else:
-            model = auto.from_config(config)
+        model = load(config) if name else auto.from_config(config)
+    if name:
+        keep_known_rows(model, setup.data.classes, setup.known_classes, load)
     learned = Learned.beside(name) if name and dropout and not isinstance(config, PatchedConfig) else None
     if dropout is None:
         model = export_plain(model) if isinstance(config, PatchedConfig) else model
     elif learned and _agrees(learned.record.settings, dropout):
-        learned.carry_over(model)
+        learned.carry_over(model, source.overrides())
     elif not isinstance(config, PatchedConfig):
         patch_model(model, dropout, example_inputs=example)
     elif not _agrees(read_record(config).settings, dropout):
         model = patch_model(export_plain(model), dropout, example_inputs=example)
+    setup.data.task.prepare(model, setup.data.processor)
     model.config.architectures = [type(model).__name__]  # by which a checkpoint shows its task
     if source.gradient_checkpointing:
         if not model.supports_gradient_checkpointing:
