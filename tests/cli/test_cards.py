@@ -5,15 +5,19 @@ import shlex
 
 import pytest
 import torch
+import yaml
 from huggingface_hub import ModelCard
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
-from helpers import ROOT, TEXT_FLAGS, results_of, review_rows, train, write_reviews
-from hf_dropaut.cli.reporting.card import literal
+import hf_dropaut as hd
+from helpers import ROOT, TEXT_FLAGS, cli, results_of, review_rows, train, write_reviews
+from hf_dropaut.cli.reporting.card import default_name, literal
 from hf_dropaut.cli.reporting.plots import RATES, RELIABILITY, SCALES, UNIT_RATES, draw_plots
 from hf_dropaut.cli.training.arguments import parse_settings, public_command, resolved_recipe
+from hf_dropaut.layers import named_layers
+from zoo import build
 
 
 def block(card, language):
@@ -80,6 +84,29 @@ def test_the_reproducing_command_gives_the_same_settings(flags):
 def test_escaped_text_reads_the_same_and_holds_no_markup(text):
     assert html.unescape(literal(text)) == " ".join(text.split())
     assert not re.search(r"[<>|`*\[\]\n]", literal(text))
+
+
+def test_a_fit_that_is_not_kept_says_by_how_much_it_missed_and_can_be_kept(text_run, tmp_path, capsys):
+    for folder, flags, verdict in (("fit", (), "not kept"), ("kept", ["--keep_scale_vectors"], "kept on request")):
+        assert cli("scale", text_run, "--epochs", 2, "--output_dir", tmp_path / folder, *flags) == 0
+        fit = results_of(tmp_path / folder)["scale_vectors"]
+        figures = f"log-loss from {fit['validation_before']['loss']:.4f} to {fit['validation_fitted']['loss']:.4f}"
+        for text in (capsys.readouterr().out, (tmp_path / folder / "README.md").read_text()):
+            assert verdict in text
+            assert figures in text
+        assert named_layers(hd.load(tmp_path / folder))["head"].scaled == bool(flags)
+
+
+def test_a_timm_model_is_called_by_its_name():
+    assert default_name(build("wrapped-timm-vit"), {}) == "vit_tiny_patch16_224-dropaut"
+
+
+@pytest.mark.parametrize(("flags", "expected"), [([], False), (["--skip_tokens"], True), (["--skip_tokens=.4"], 0.4)])
+def test_skip_tokens_survives_a_recipe_and_the_reproducing_command(tmp_path, flags, expected):
+    settings = parse_settings(["--recipe", "imdb-bert", *flags])
+    (tmp_path / "recipe.yaml").write_text(yaml.safe_dump(resolved_recipe(settings)))
+    for argv in (["--recipe", str(tmp_path / "recipe.yaml")], shlex.split(public_command(settings))[2:]):
+        assert parse_settings(argv).dropaut().skip_tokens == expected
 
 
 def test_users_text_stays_text(tmp_path):

@@ -13,7 +13,7 @@ import pytest
 from huggingface_hub import ModelCard
 
 import hf_dropaut as hd
-from helpers import ROOT, TEXT_FLAGS, results_of, train
+from helpers import ROOT, TEXT_FLAGS, TINY_BERT, results_of, review_rows, train, write_reviews
 from hf_dropaut.cli.sharing.hub import check_dataset_id
 from hub_server import TOKEN, Hub
 from task_data import TASKS, write_task
@@ -92,6 +92,38 @@ def test_push_then_load_by_id(hub, client, text_run, repo, flags, saved_type):
         client(f"torch.manual_seed(0); {command('predict', name, 'good', '--samples', 4)}") for name in (repo, text_run)
     ]
     assert sampled[0][1].splitlines()[-1] == sampled[1][1].splitlines()[-1]
+
+
+@pytest.mark.parametrize("is_image", [False, True])
+def test_a_run_that_skips_is_pushed_stock_and_loads_back_whole(hub, client, tmp_path, is_image):
+    if is_image:
+        sizes = {"image_size": 8, "patch_size": 1, "hidden_size": 16, "num_attention_heads": 1, "intermediate_size": 16}
+        flags = (
+            "--recipe",
+            "digits-vit",
+            "--max_train_samples",
+            64,
+            "--max_eval_samples",
+            20,
+            "--max_test_samples",
+            20,
+        )
+    else:
+        sizes = TINY_BERT
+        rows = [("secret " * 70 + text, label) for text, label in review_rows(80)]
+        flags = (*TEXT_FLAGS, "--max_length", 96, "--train_file", write_reviews(tmp_path / "long.csv", rows))
+    flags += ("--config_overrides", json.dumps(sizes | {"num_hidden_layers": 2}), "--max_steps", 4, "--mc_samples", 0)
+    results = train(tmp_path / "run", *flags, "--skip_tokens", 0.25, "--keep_scale_vectors")
+    repo = f"user/skips-{is_image}"
+    assert client(command("push", tmp_path / "run", repo))[0] == 0
+    card, picture = hub.repos[repo]["README.md"].decode(), f"plots/kept_{'patches' if is_image else 'words'}.png"
+    assert (model_type(hub, repo), picture in hub.repos[repo]) == ("vit" if is_image else "bert", True)
+    assert f"({picture})" in card
+    assert f"| Test, with no token skipped | {results['run']['examples']['test']} |" in card
+
+    stock, whole = re.findall(r"```python\n(.*?)```", card, re.DOTALL)
+    look = "result = [hd.skipping.networks_of(model).skips, model.classifier.dropaut.scaled, type(model).__name__[:7]]"
+    assert client(f"{stock}\n{whole}\n{stock.splitlines()[-1]}\n{look}")[0] == [True, True, "DropAut"]
 
 
 def test_push_to_hub_on_the_model(hub, client, text_run):

@@ -34,7 +34,7 @@ from ..storage.folders import (
 from ..tasks import classification
 from ..training.arguments import RECIPE_FILE, Parser, overridden, read_recipe
 from ..training.facts import describe_data
-from ..training.finish import calibrate_on_validation, fit_once, write_run
+from ..training.finish import calibrate_on_validation, fit_once, scores_on_all_tokens, write_run
 from ..training.scores import final_scores
 from ..training.settings import TrainSettings, split_commas
 from ..training.setup import prepare_data
@@ -48,6 +48,7 @@ class ScaleSettings(DataSettings):
     max_scale: float = flag(2.0, "The largest entry of a vector.")
     method: str = flag("projected", "projected or paper.")
     epochs: int = flag(20, "Passes of Adam over the training data.")
+    keep_scale_vectors: bool = flag(False, "Keep the fit even if it brings no clear gain. Default: as in the run.")
     no_calibration: bool = flag(False, "Do not fit a temperature afterwards. Default: as in the run.")
     output_dir: str | None = flag(None, "Where the result goes. Default: the run's own folder.")
     overwrite_output_dir: bool = flag(False, "Replace a model in --output_dir.")
@@ -71,7 +72,7 @@ def rescale(name: str, flags: dict[str, Any]) -> dict[str, Any]:
     recipe = read_recipe(str(source / RECIPE_FILE)) if (source / RECIPE_FILE).is_file() else {}
     if recipe and not flags.keys() & {"dataset_name", "train_file"}:
         recipe = migrations.recipe_of_run(recipe)
-    shared = {field.name for field in fields(DataSettings)} | {"seed", "no_calibration"}
+    shared = {field.name for field in fields(DataSettings)} | {"seed", "no_calibration", "keep_scale_vectors"}
     run = TrainSettings(**overridden(recipe, {key: value for key, value in flags.items() if key in shared}))
     options = ScaleSettings(**flags)
     run.only(DataSettings).check()
@@ -106,7 +107,7 @@ def _rescale_into(
 
     size = run.eval_batch_size
     how = {"sites": split_commas(options.sites), "max_scale": options.max_scale, "method": options.method}
-    fitted = fit_once(model, data, size, run.seed, epochs=options.epochs, before_calibration=run.calibrates, **how)
+    fitted = fit_once(model, data, run, epochs=options.epochs, **how)
     calibration = calibrate_on_validation(model, data, size, run.seed) if run.calibrates else None
     is_current = not describes_other_weights(source)
     earlier = read_results(source) if is_current else {}
@@ -114,6 +115,7 @@ def _rescale_into(
     results = final_scores(
         model, data, splits.test_in_train(), size, run.mc_samples, run.seed, is_calibrated=run.calibrates
     )
+    results |= scores_on_all_tokens(model, data, size)
     results |= {"scale_vectors": fitted} | _methods_of(earlier, calibration)
     results["run"] = earlier["run"] if "command" in earlier.get("run", {}) else described
     results["run"]["images"] = described["images"]

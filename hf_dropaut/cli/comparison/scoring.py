@@ -41,9 +41,7 @@ def score_ways(
 
     if scaled is not None:
         began = time.monotonic()
-        fitted = fit_once(
-            scaled, data, size, settings.seed, method=settings.scale_method, before_calibration=calibrates
-        )
+        fitted = fit_once(scaled, data, settings, before_calibration=calibrates)
         if calibrates:
             calibrate_on_validation(scaled, data, size, settings.seed)
         scores[SCALE] = scores[UNIFORM] | {"seconds": trained["seconds"] + time.monotonic() - began}

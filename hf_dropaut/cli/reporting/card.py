@@ -14,6 +14,8 @@ from hf_dropaut.inference import drop_rates
 from hf_dropaut.layers import named_layers
 from hf_dropaut.patching.configs import PatchedConfig, read_record
 from hf_dropaut.patching.networks.base import PaperModel
+from hf_dropaut.sites.resolve import TIMM_WRAPPER
+from hf_dropaut.skipping import networks_of
 
 from ..tasks import Task
 from .rates import without_repeats
@@ -64,8 +66,12 @@ def loading_note(saved: PreTrainedModel, *, has_learned_file: bool) -> str:
 def default_name(model: PreTrainedModel, results: Mapping[str, Any]) -> str:
     """The model's name until it has a repository."""
     run = results.get("run", {})
-    parts = (run.get("base_model") or model.config.model_type, run.get("dataset"), "dropaut")
+    parts = (run.get("base_model") or _architecture(model.config), run.get("dataset"), "dropaut")
     return "-".join(part.rpartition("/")[2] for part in parts if part)
+
+
+def _architecture(config: Any) -> str:
+    return config.architecture if config.model_type == TIMM_WRAPPER else config.model_type
 
 
 def build_card(
@@ -101,6 +107,11 @@ def build_card(
     methods = {title: inference[key] for key, title in _METHODS.items() if key in inference}
     if not is_scaled:
         methods.pop(_METHODS["non_uniform"], None)
+    networks = networks_of(model)
+    skips = networks is not None and networks.skips
+    has_extras = skips or any(layer.scaled or layer.has_network for layer in named_layers(model).values())
+    source = json.dumps(repo or PLACEHOLDER)
+    arguments = task.usage(is_image, run.get("pairs", False), config)
     return ModelCard.from_template(
         data,
         template_str=TEMPLATE.read_text(encoding="utf-8"),
@@ -108,12 +119,12 @@ def build_card(
         fenced=fenced,
         title=name,
         task=task,
-        architecture=config.model_type,
+        architecture=_architecture(config),
         classes=list(config.id2label.values()) if task.names_outputs else [],
         settings=read_record(config).settings,
-        usage=_usage(
-            pipeline, repo or PLACEHOLDER, needs_package, task.usage(is_image, run.get("pairs", False), config)
-        ),
+        usage=_usage(pipeline, source, needs_package, arguments),
+        whole_usage=_usage_with_load(pipeline, source, is_image=is_image) if has_extras else None,
+        skips=skips,
         note=note,
         max_length=None if is_image or processor.model_max_length > 1e6 else processor.model_max_length,
         results=results,
@@ -159,7 +170,15 @@ def _usage(task: str, source: str, needs_package: bool, arguments: str) -> str:
         *["from PIL import Image"] * task.startswith("image"),
         "from transformers import pipeline",
         "",
-        f'predict = pipeline("{task}", model={json.dumps(source)})',
+        f'predict = pipeline("{task}", model={source})',
         f"print(predict({arguments}))",
     ]
     return "\n".join(lines)
+
+
+def _usage_with_load(task: str, source: str, *, is_image: bool) -> str:
+    processor = "image_processor" if is_image else "tokenizer"
+    return (
+        f"import hf_dropaut as hd\n\nmodel = hd.load({source})\n"
+        f'predict = pipeline("{task}", model=model, {processor}={source})'
+    )

@@ -40,7 +40,7 @@ def copy_card(
     first_line = f"{IMPORT_LINE}\n" if needs_package else ""
     text = _LOADING_NOTE.sub(lambda _: note, text)
     text = _PIPELINE_SNIPPET.sub(lambda match: match[1] + first_line, text)
-    text = text.replace(f"model={json.dumps(PLACEHOLDER)}", f"model={json.dumps(repo or PLACEHOLDER)}")
+    text = text.replace(json.dumps(PLACEHOLDER), json.dumps(repo or PLACEHOLDER))
     text = text.replace(f"\n# {literal(name)}\n", f"\n# {literal(new_name)}\n")
     target.write_text(text, encoding="utf-8")
     if not (repo or licence):

@@ -19,7 +19,11 @@ RATES = "plots/rates.png"
 UNIT_RATES = "plots/unit_rates.png"
 ACTIVATIONS = "plots/activations.png"
 SCALES = "plots/scale_vectors.png"
+KEPT_WORDS = "plots/kept_words.png"
+KEPT_PATCHES = "plots/kept_patches.png"
 PLOTS = {
+    KEPT_WORDS: "How many blocks computed each token of a made-up review",
+    KEPT_PATCHES: "The patches that each block computed, of a public photograph",
     LOSS: "Training and validation loss",
     RELIABILITY: "How often a prediction is right, by its confidence, on test examples",
     RATES: "Mean drop rate of each site during training",

@@ -26,15 +26,14 @@ def _steps_taken(results: Mapping[str, Any]) -> Iterator[str]:
         kinds[suffix if suffix in KINDS else ELEMENT].append(rate)
     yield "Drop rates as saved: " + ", ".join(f"{kind} {_range_of(rates)}" for kind, rates in kinds.items())
     vectors = results["scale_vectors"]
+    if vectors:
+        yield vectors["summary"]
     if vectors and vectors["epoch"]:
         uniform = results["test_uniform"]
         yield (
-            f"Scale vectors: kept. On test, accuracy went from {uniform['accuracy']:.2%} to "
-            f"{results['test_accuracy']:.2%}, and log-loss from {uniform['log_loss']:.4f} to "
-            f"{results['test_log_loss']:.4f}"
+            f"On test they took accuracy from {uniform['accuracy']:.2%} to {results['test_accuracy']:.2%}, "
+            f"and log-loss from {uniform['log_loss']:.4f} to {results['test_log_loss']:.4f}."
         )
-    elif vectors:
-        yield "Scale vectors: not kept, since they brought no clear gain on validation"
 
 
 def _range_of(rates: list[float]) -> str:
@@ -48,6 +47,8 @@ def _scores(task: Task, results: Mapping[str, Any]) -> Iterator[str]:
     validation = format(results[f"validation_{name}"], metric.style)
     test = format(results[f"test_{name}"], metric.style)
     yield f"{metric.title}: {validation} on validation, {test} on test"
+    if on_all_tokens := results.get("test_all_tokens"):
+        yield f"{metric.title} on test with no token skipped: {format(on_all_tokens[name], metric.style)}"
     unseen = results.get("test_unseen")
     if unseen and unseen["examples"]:
         score = format(unseen[name], metric.style)

@@ -105,6 +105,8 @@ def as_flags(values: Mapping[str, Any]) -> list[str]:
     for name, value in values.items():
         if isinstance(value, list):
             flags += [f"--{name}", *map(str, value or ["none"])]
+        elif name == "skip_tokens" and value == "yes":
+            flags += [f"--{name}"]
         elif isinstance(value, bool) and name not in switches:  # YAML reads a bare `no` as false
             flags += [f"--{name}", "yes" if value else "no"]
         elif value is not None:
@@ -117,6 +119,8 @@ def resolved_recipe(settings: TrainSettings) -> dict[str, Any]:
     """Every setting that shapes the result. Local paths are made absolute, so that it works from any folder."""
     values = {name: value for name, value in asdict(settings).items() if name not in (*HOUSEKEEPING, "recipe")}
     values["variant"] = str(settings.dropaut().variant)
+    skip_tokens = settings.dropaut().skip_tokens
+    values["skip_tokens"] = {True: "yes", False: "no"}.get(skip_tokens, str(skip_tokens))
     return values | {name: str(Path(values[name]).resolve()) for name in PATHS if is_local(values[name])}
 
 

@@ -14,29 +14,39 @@ from hf_dropaut.inference import Calibration, calibrate, fit_scale_vectors, unit
 from hf_dropaut.inference.scale_sites import scale_layers
 from hf_dropaut.layers import named_layers
 from hf_dropaut.patching.models import refresh_guards
+from hf_dropaut.skipping import all_tokens, networks_of
 
 from ..data.batching import load_batches, ordered_batches, shuffled_batches, spread_batch
+from ..reporting.kept_tokens import draw_kept_tokens
 from ..reporting.plots import draw_plots
 from ..storage.folders import plain_if_foldable, write_model_folder
 from ..storage.ownership import staged
 from .command_run import validation_batches
+from .metrics import measure
+from .settings import TrainSettings
 from .setup import Data
 
 PROBE_EXAMPLES = 64  # that rates and activations are measured on
 
 
-def fit_once(model: Any, data: Data, batch_size: int, seed: int, **options: Any) -> dict[str, Any]:
-    """Fit scale vectors in the main process, and give every process the result."""
+def fit_once(model: Any, data: Data, settings: TrainSettings, **options: Any) -> dict[str, Any]:
+    """Fit scale vectors in the main process, and give every process the result. `options` beat the flags."""
+    batch_size = settings.eval_batch_size
+    from_flags = {
+        "method": settings.scale_method,
+        "before_calibration": settings.calibrates,
+        "keep_scale_vectors": settings.keep_scale_vectors,
+    }
     shared: list[Any] = [None]
     # NCCL gives up on a process after ten minutes, and a fit can take longer.
     waiting_room: Any = (
         distributed.new_group(backend="gloo", timeout=timedelta(days=7)) if PartialState().num_processes > 1 else None
     )
     if PartialState().is_main_process:
-        rng = np.random.default_rng(seed)
+        rng = np.random.default_rng(settings.seed)
         train = load_batches(data.train, shuffled_batches(data.train, batch_size, 1, rng))
         validation = load_batches(data.validation, ordered_batches(data.validation, batch_size))
-        shared = [fit_scale_vectors(model, train, validation, progress=True, **options)]
+        shared = [fit_scale_vectors(model, train, validation, progress=True, **from_flags | options)]
     if waiting_room is not None:
         distributed.broadcast_object_list(shared, group=waiting_room)
     (report,) = shared
@@ -48,7 +58,18 @@ def fit_once(model: Any, data: Data, batch_size: int, seed: int, **options: Any)
         "epoch": report.epoch,
         "validation_before": asdict(report.before),
         "validation_after": asdict(report.after),
+        "validation_fitted": asdict(report.fitted),
+        "summary": str(report),
     }
+
+
+def scores_on_all_tokens(model: nn.Module, data: Data, batch_size: int) -> dict[str, Any]:
+    """For a model that skips tokens, the test scores of its stock weights, which read them all."""
+    networks = networks_of(model)
+    if networks is None or not networks.skips:
+        return {}
+    with all_tokens(model):
+        return {"test_all_tokens": data.task.summarise(measure(model, data.test, batch_size, data.task))}
 
 
 def calibrate_on_validation(model: nn.Module, data: Data, batch_size: int, seed: int) -> Calibration:
@@ -79,4 +100,5 @@ def write_run(
         for name, text in texts.items():
             (stage / name).write_text(text, encoding="utf-8")
         draw_plots(stage, history, rates, activations, vectors, results.get("reliability", ()))
+        draw_kept_tokens(stage, model, data.processor)
         write_model_folder(stage, data.task, model, data.processor, results, plain=plain)

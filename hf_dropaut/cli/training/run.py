@@ -38,7 +38,7 @@ from .checkpoints import (
 )
 from .defaults import with_defaults
 from .facts import describe_methods, describe_run
-from .finish import fit_once, write_run
+from .finish import fit_once, scores_on_all_tokens, write_run
 from .fit import RETRAIN, fit, start_accelerator
 from .scores import final_scores
 from .settings import TrainSettings, split_commas
@@ -50,6 +50,7 @@ _FREE_ON_RESUME = (
     "per_device_eval_batch_size",
     "gradient_checkpointing",
     "no_scale_vectors",
+    "keep_scale_vectors",
     "no_calibration",
     "no_average",
     "scale_method",
@@ -144,14 +145,14 @@ def _finish_and_score(model: nn.Module, steering: Steering, setup: Setup, settin
     size = settings.eval_batch_size
     vectors = None
     if data.task.has_classes and not settings.no_scale_vectors:
-        options = {"method": settings.scale_method, "before_calibration": settings.calibrates}
-        vectors = fit_once(model, data, size, settings.seed, **options)
+        vectors = fit_once(model, data, settings)
     steering.finish()
     trained_on = with_validation_in_train(setup.splits) if setup.all_data else setup.splits
     in_train = trained_on.test_in_train()
     results = final_scores(
         model, data, in_train, size, settings.mc_samples, settings.seed, is_calibrated=settings.calibrates
     )
+    results |= scores_on_all_tokens(model, data, size)
     return results | {"scale_vectors": vectors} | describe_methods(steering.results)
 
 

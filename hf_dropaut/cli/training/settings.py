@@ -17,6 +17,7 @@ from ..sharing.hub import check_dataset_id
 from ..tasks import all_tasks, task_named
 
 SCHEDULES = ("linear", "cosine", "constant", "constant_with_warmup", "exponential")
+_SWITCH_WORDS = {"yes": True, "true": True, "no": False, "false": False}
 Group = TypeVar("Group")
 
 
@@ -50,6 +51,15 @@ class DropoutSettings:
     dropaut_mode: str = flag("steered", "steered or paper.")
     scaling: str | None = flag(None, "train or test. Default: test in paper mode, train otherwise.")
     sites: list[str] | None = flag(None, "Site names or globs, such as head 'blocks.*.mlp'. Default: all.")
+    skip_tokens: str = field(
+        default="no",
+        metadata={
+            "help": "Learn to skip tokens, in training and at inference. A value is the share of the work to skip.",
+            "nargs": "?",
+            "const": "yes",
+            "metavar": "SHARE",
+        },
+    )
 
     def dropaut(self) -> DropAutConfig:
         bounds: Any = self.constraint and tuple(re.findall(r"[^\s,()\[\]]+", " ".join(self.constraint)))
@@ -62,7 +72,15 @@ class DropoutSettings:
             scaling=self.scaling or ("test" if self.dropaut_mode == "paper" else "train"),
             mode=self.dropaut_mode,
             sites=split_commas(self.sites),
+            skip_tokens=self._skip_tokens(),
         )
+
+    def _skip_tokens(self) -> bool | float:
+        word = str(self.skip_tokens).lower()
+        try:
+            return _SWITCH_WORDS[word] if word in _SWITCH_WORDS else float(word)
+        except ValueError:
+            raise DropAutError("--skip_tokens takes no value, or the share of the work to skip, such as 0.5.") from None
 
     def _kinds(self) -> dict[str, float | None] | None:
         pairs = [re.split("[=:]", word, maxsplit=1) for word in split_commas(self.kinds) or ()]
@@ -129,6 +147,7 @@ class TrainSettings(LoopSettings, OptimizerSettings, DropoutSettings, ModelSetti
     )
     mixed_precision: str | None = flag(None, "no, bf16 or fp16. Default: Accelerate's configuration.")
     no_scale_vectors: bool = flag(False, "Do not fit a scale vector after training.")
+    keep_scale_vectors: bool = flag(False, "Keep the fitted scale vector even if it brings no clear gain.")
     scale_method: str = flag("projected", "How the scale vector is fitted: projected or paper.")
     mc_samples: int = flag(8, "Samples for the Monte Carlo row of results.json; 0 to leave it out.")
 
