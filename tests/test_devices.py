@@ -2,14 +2,17 @@
 
 import pytest
 import torch
-from torch import nn
+from torch import distributed, nn
 
 import hf_dropaut as hd
+from accelerate import cpu_offload
 from helpers import IMAGE_FLAGS, train
+from hf_dropaut import processes
 from hf_dropaut.layers import LevelDropout, build_layer
 from hf_dropaut.layers.kinds import KINDS
 from other_device import OtherDevice
-from tiny_trainer import steered, trainer_of
+from tiny import tiny_model
+from tiny_trainer import rows, steered, trainer_of
 from zoo import batch_of, build, loss_of
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -122,3 +125,29 @@ def test_scale_fitting_and_monte_carlo_stay_on_the_device(sites):
         report = hd.fit_scale_vectors(model, [batch], [batch], sites=sites, epochs=1)
         assert hd.mc_predict(model, batch, samples=2).probabilities.is_meta
     assert [vector.is_cpu for vector in report.vectors.values()] == [True]
+
+
+def test_processes_agree_through_objects_while_the_model_is_on_the_cpu(monkeypatch):
+    """NCCL refuses its tensors."""
+    monkeypatch.setattr(processes, "count", lambda: 2)
+    monkeypatch.setattr(distributed, "all_reduce", lambda *_: pytest.fail("a tensor on the CPU was reduced"))
+    monkeypatch.setattr(distributed, "all_gather_object", lambda values, _: values.__setitem__(1, [1.5]))
+    assert processes.averaged([torch.tensor(1.0)]) == [2.0]
+
+
+def test_batches_of_an_offloaded_model_keep_their_values():
+    model = cpu_offload(nn.Sequential(nn.Linear(4, 4), nn.Dropout(), nn.Linear(4, 2)), torch.device("cpu"))
+    with hd.steer(model, held_out=[(torch.ones(2, 4), torch.arange(2))], total_steps=1) as steering:
+        steering.step(1.0)
+    assert 0.69 < steering.history[0].held_out_loss < 2
+
+
+def test_the_held_out_loss_is_the_same_under_context_parallelism(tmp_path):
+    def held_out_loss(parts):
+        torch.manual_seed(0)
+        data = {"train_dataset": rows(16, writes=True), "eval_dataset": rows(8, 1, writes=True)}
+        trainer = trainer_of(tmp_path, tiny_model("llama"), parts=data, max_steps=1, learning_rate=0.0)
+        trainer.get_cp_size = lambda: parts
+        return steered(trainer).history[0].held_out_loss
+
+    assert held_out_loss(2) == pytest.approx(held_out_loss(1))

@@ -2,6 +2,8 @@
 
 import json
 import shutil
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -13,6 +15,7 @@ from transformers import AutoModelForCausalLM
 import hf_dropaut as hd
 from helpers import ROOT, cli, train
 from hf_dropaut.cli.comparison import runs
+from hf_dropaut.cli.training.checkpoints import Checkpoints
 from tiny_trainer import rows, trainer_of
 
 THIRD = ROOT / "tests/fixtures/format_3"
@@ -63,3 +66,13 @@ def test_a_comparisons_runs_are_reused(tmp_path, monkeypatch):
     flags = ("--model_name_or_path", "base", "--train_file", "topics.csv", "--max_length", 12, "--max_steps", 4)
     assert cli("compare", *flags, "--seeds", 1, "--output_dir", tmp_path) == 0
     assert "| default | 10.00 |" in (tmp_path / "comparison.md").read_text()
+
+
+@pytest.mark.skipif(not Path("/proc/self/maps").exists(), reason="needs Linux's list of mapped files")
+def test_the_best_weights_are_not_left_mapped_from_their_checkpoint(tmp_path):
+    """Windows could not remove it."""
+    checkpoint = shutil.copytree(THIRD / "half-run/checkpoint-15", tmp_path / "checkpoint-15")
+    accelerator = SimpleNamespace(process_index=0, load_state=lambda _: None)
+    weights = Checkpoints(accelerator, tmp_path, {}, 1).load(checkpoint)
+    assert weights
+    assert str(checkpoint) not in Path("/proc/self/maps").read_text()

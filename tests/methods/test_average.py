@@ -1,6 +1,7 @@
 """A language model's adapter ends as its mean over the run only where held-out data prefer that."""
 
 import copy
+import json
 
 import pytest
 import torch
@@ -65,3 +66,24 @@ def test_a_resumed_run_ends_with_the_same_mean(tmp_path, is_named):
     resumed.train(resume_from_checkpoint=str(tmp_path / "checkpoint-24") if is_named else True)
     assert AVERAGED in steering.summary()
     assert_same_tensors(resumed.model.state_dict(), expected)
+
+
+def test_a_loop_keeps_the_mean_across_a_resume(tmp_path):
+    trainer = adapter_trainer(tmp_path)
+    model, held_out = trainer.model.train(), list(trainer.get_eval_dataloader())
+    optimizer = torch.optim.Adam([tensor for tensor in model.parameters() if tensor.requires_grad], lr=1e-2)
+    batches, steps, state = list(trainer.get_train_dataloader()), [], None
+    for _ in range(2):
+        with hd.steer(model, held_out=held_out, total_steps=40) as steering:
+            if state:
+                steering.load_state_dict(json.loads(state))
+            for batch in 10 * batches:
+                optimizer.zero_grad()
+                (loss := model(**batch).loss).backward()
+                optimizer.step()
+                steering.step(loss)
+                steps.append(trainable(model))
+            state = json.dumps(steering.state_dict())
+    assert AVERAGED in steering.summary()
+    mean = {name: torch.stack([step[name] for step in steps[12:]]).mean(0) for name in steps[0]}
+    torch.testing.assert_close(trainable(model), mean)

@@ -200,3 +200,44 @@ def test_a_run_reads_at_most_a_fifth_of_what_it_trains_on(tmp_path):
 
 def test_two_processes_end_with_the_same_weights(tmp_path):
     two_processes(ROOT / "tests/workers/fine_tune_two_ranks.py", tmp_path)
+
+
+def nudged(model):
+    """One row after a few small steps."""
+    model[2].weight.data[3] += 0.02 * model[2].weight[3].sign()
+
+
+def copied_without_its_bias(model):
+    nn.init.normal_(model[2].weight, std=0.02)
+    nn.init.zeros_(model[2].bias)
+    model[2].weight.data[3] *= 10
+
+
+def biased(model):
+    nn.init.normal_(model[2].weight, std=0.02)
+    model[2].bias.data = 1e-5 * torch.eye(10)[3]
+
+
+@pytest.mark.parametrize("train_a_row", [nudged, copied_without_its_bias, biased])
+def test_one_trained_row_keeps_the_head_though_its_class_is_not_in_the_data(train_a_row):
+    model, (inputs, labels) = network(10), clusters(300, 10)
+    train_a_row(model)
+    before = copy.deepcopy(model.state_dict())
+    assert "have been trained" in hd.start_head(model, (inputs[labels != 3], labels[labels != 3])).reason
+    assert_same_tensors(model.state_dict(), before)
+
+
+def test_a_loop_gets_it_from_its_training_batches_also_under_autocast():
+    model, generator = network(10), torch.Generator()
+    train = DataLoader(list(zip(*clusters(600, 10), strict=True)), 30, shuffle=True, generator=generator)
+    state = generator.get_state()
+    with (
+        torch.autocast("cpu"),
+        hd.steer(model, train=train, held_out=[clusters(30, 10, 2)], total_steps=50) as steering,
+    ):
+        assert steering.results["head_start"] == hd.HeadStart(rows=300)
+        assert accuracy(model, clusters(200, 10, 2)) > 0.85
+        model(clusters(4)[0]).sum().backward()
+    assert model[0].weight.grad.any()
+    assert torch.equal(generator.get_state(), state)
+    assert "train=" in hd.steer(network(10), held_out=[clusters(30, 10, 2)], total_steps=50).summary()

@@ -27,4 +27,11 @@ assert_alike(trainer.model)
 trainer = adapter_trainer(sys.argv[1], use_cpu=True, per_device_train_batch_size=4)
 assert "is the mean of" in steered(trainer).summary()
 assert_alike(trainer.model)
+
+# Only the first process has the weights until DDP shares them. The others must not set rows aside by themselves.
+trainer = topical_trainer(sys.argv[1], parts={"eval_dataset": None}, **options)
+for parameter in trainer.model.parameters() if distributed.get_rank() else ():
+    parameter.data.zero_()
+assert steered(trainer).results["dropout"].plan == "pretrained"
+assert_alike(trainer.model)
 distributed.destroy_process_group()

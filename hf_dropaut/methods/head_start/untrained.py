@@ -13,7 +13,7 @@ def is_untrained(head: nn.Linear, initializer_range: float | None) -> bool:
     """Whether every row is as one of the usual initialisers leaves it.
 
     Transformers and timm give all rows one bias, which the first step of training changes. PyTorch draws weights and
-    biases within a bound, which training soon crosses. A row that was copied in without its bias shows by its size.
+    biases evenly within a bound, which training soon crosses. A row copied in without its bias shows by its size.
     """
     width = head.in_features
     weight = head.weight.float()
@@ -21,6 +21,8 @@ def is_untrained(head: nn.Linear, initializer_range: float | None) -> bool:
     bound = (1 + torch.finfo(head.weight.dtype).eps) / math.sqrt(width)
     has_one_bias = bool((bias == bias[0]).all())
     is_within_bound = bool(weight.abs().max() <= bound and bias.abs().max() <= bound)
+    spread = float(weight.square().mean().sqrt())
+    is_uniform = is_within_bound and math.isclose(spread, bound / math.sqrt(3), rel_tol=3 / math.sqrt(weight.numel()))
 
     sizes = weight.square().mean(1).sqrt()
     usual = sizes.median()
@@ -28,4 +30,4 @@ def is_untrained(head: nn.Linear, initializer_range: float | None) -> bool:
     are_alike = bool(sizes.max() <= factor * usual <= factor**2 * sizes.min())
     largest = max(initializer_range or 0.02, math.sqrt(2 / width))  # the second is Kaiming's
     is_small = bool(usual <= factor * largest)
-    return (has_one_bias or is_within_bound) and are_alike and is_small
+    return (has_one_bias or is_uniform) and are_alike and is_small
