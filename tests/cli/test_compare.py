@@ -146,6 +146,14 @@ def test_by_default_it_judges_the_default_against_the_untouched_model(tmp_path, 
     assert "--train_file has changed" in error_of(capsys, *command)
 
 
+def test_only_the_default_skips_tokens_and_its_verdict_weighs_the_time(tmp_path, capsys):
+    flags = ("--max_steps", 2, "--max_eval_samples", 16, "--skip_tokens", 0.25, "--output_dir", tmp_path)
+    assert cli("compare", "--recipe", "digits-vit", *flags, "--methods", "fixed-0.1", "default", "--seeds", 1, 2) == 0
+    assert re.search(r": training .*, and the accuracy .*\.$", capsys.readouterr().out)
+    skipping = [name for (name, _), run in read_runs(tmp_path).items() if "skip_tokens" in run["settings"]]
+    assert skipping == ["default", "default"]
+
+
 def test_runs_without_scores_by_rows_get_an_interval_over_seeds():
     stored = read_runs(ROOT / "benchmarks/mlp-noisy")
     judged = verdict(stored, "default", range(11, 16), "fixed-0.1", classification.TASK)

@@ -3,6 +3,7 @@
 import copy
 import json
 import random
+import re
 import shutil
 import threading
 from functools import partial
@@ -70,6 +71,18 @@ def test_each_arm_is_the_run_that_the_user_would_make(tmp_path, capsys):
         assert getattr(verdict.metric, arm)[1] == np.mean(output.predictions.argmax(-1) == output.label_ids)
         assert getattr(verdict.log_loss, arm)[1] == pytest.approx(log_loss_of(output), rel=1e-5)
     assert verdict.log_loss.stock != verdict.log_loss.steered
+
+
+def test_with_skip_tokens_the_verdict_is_on_the_time_too(tmp_path):
+    def lengthened(part):
+        return [row | {"input_ids": row["input_ids"] * 8} for row in part]
+
+    parts = {"train_dataset": lengthened(TRAIN), "eval_dataset": lengthened(VALIDATION[:8])}
+    model = partial(build, "bert", num_hidden_layers=4, max_position_embeddings=64)
+    options = {"calibrate": False, "skip_tokens": 0.25}
+    verdict = hd.compare(maker(tmp_path, model, parts), test=lengthened(TEST[:8]), seeds=2, **options)
+    assert verdict.log_loss.stock != verdict.log_loss.steered
+    assert re.search(r": training .*, and the accuracy .*\.$", str(verdict))
 
 
 def macro_f1(prediction):

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from hf_dropaut.errors import DropAutError
 
-from ..comparison.methods import DEFAULT, GRID, HELP, SEARCHES, STOCK, STRENGTHS
+from ..comparison.methods import DEFAULT, GRID, HELP, SEARCHES, STOCK, STRENGTHS, parse
 from ..comparison.report import REPORT_FILES, write_report
 from ..comparison.runs import run_all
 from ..comparison.summary import summarise, verdict
@@ -61,7 +61,9 @@ def compare(argv: Sequence[str]) -> Iterator[str]:
     conclusion = None
     if rivals:
         judged = DEFAULT if DEFAULT in rivals else rivals[-1]
-        conclusion = f"{judged} against {baseline}: {verdict(runs, judged, seeds, baseline, task)}"
+        skips_tokens = bool(base.dropaut().skip_tokens) and DEFAULT in (parse(judged)[0], parse(baseline)[0])
+        sentence = verdict(runs, judged, seeds, baseline, task, weighs_time=skips_tokens)
+        conclusion = f"{judged} against {baseline}: {sentence}"
     with lock_of(folder), staged(folder, replaces_all=False) as stage:
         text = write_report(stage, rows, seeds, baseline, task, conclusion)
     yield f"\n{text}\nSaved to {folder}"

@@ -22,7 +22,10 @@ SEARCHES = {
     STRENGTHS: tuple(f"strength-{strength}" for strength in (0, 0.25, 0.5, 0.75, 1)),
     OPTUNA: tuple(f"trial-{number}" for number in range(10)),
 }
-UNIFORM, SCALE, MONTE_CARLO = "", "scale", "mc"  # ways of predicting, written after a plus sign
+# Ways of predicting, written after a plus sign.
+UNIFORM = ""
+SCALE = "scale"
+MONTE_CARLO = "mc"
 HELP = (
     "stock (the untouched model), default (these settings, a head start and a temperature), "
     "grid (the best on validation of fixed-0, 0.1, 0.3, 0.5 and 0.7), fixed-RATE, strengths "
@@ -60,10 +63,11 @@ def runs_for(methods: Sequence[str]) -> dict[str, set[str]]:
 
 def settings_for(training: str, base: TrainSettings) -> TrainSettings:
     """`base` with this kind of dropout. The sites stay, as do kinds and a constraint where they have a meaning."""
-    steered = replace(base, dropaut_mode="steered", scaling=None)
-    unsteered = replace(base, kinds=None, strength=None)
     if training == DEFAULT:
         return base
+    base = replace(base, skip_tokens="no")  # a rival reads all tokens, or the time that skipping saves would not show
+    steered = replace(base, dropaut_mode="steered", scaling=None)
+    unsteered = replace(base, kinds=None, strength=None)
     if training == STOCK:
         return replace(base, **asdict(DropoutSettings()))
     if training in (*NETWORK_VARIANTS, "level"):
