@@ -29,7 +29,7 @@ def recipe_of_run(saved: Mapping[str, Any]) -> dict[str, Any]:
 def checkpoint(saved: Mapping[str, Any]) -> dict[str, Any]:
     """A checkpoint's progress.json of any format, as today's has it."""
     current = _checkpoint_of_format_1(saved) if saved["format_version"] == 1 else dict(saved)
-    identity = {"--split_copies": True} | current["identity"]
+    identity = {"--split_copies": True, "--skip_tokens": "no"} | current["identity"]
     if saved["format_version"] <= 3 and "a digest of the data" in identity:  # chats have since been tokenised otherwise
         identity.pop("a data checksum", None)
     return current | {"identity": identity}

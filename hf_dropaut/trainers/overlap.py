@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ..batches import seeded
+from ..batches import LABEL_KEYS, seeded, split_labels
 from ..errors import DropAutError
 from .rows import is_in_memory, is_indexable, is_of_datasets, is_same_data, key_of, keys_of, select
 
@@ -18,7 +18,8 @@ _LEAST_FOUND = 5  # copies in a sample of the training set, from which their sha
 def without_training_rows(held_out: Any, trained: Iterable[Any], name: str) -> tuple[Any, int]:
     """The held-out set without the rows that are found in a training set, and their number.
 
-    Public splits share a few rows. A set that is mostly training rows was taken from there, and is refused.
+    A row is its inputs and its label. Public splits share a few rows. A set that is mostly training rows was taken
+    from there, and is refused.
     """
     with seeded(0):
         positions, keys = _sample(held_out)
@@ -46,12 +47,19 @@ def without_training_rows(held_out: Any, trained: Iterable[Any], name: str) -> t
 
 def _sample(dataset: Any) -> tuple[list[int], list[bytes]]:
     """The positions and keys of some rows. Only a stream of `datasets` is sure to start again after it is read."""
-    if is_indexable(dataset):
-        most = MOST_IN_MEMORY if is_in_memory(dataset) else MOST_LOADED
-        if len(dataset) <= most:
-            return list(range(len(dataset))), keys_of(dataset)
-        positions = sorted(np.random.default_rng(len(dataset)).choice(len(dataset), most, replace=False).tolist())
-        return positions, keys_of(dataset, positions)
-    rows = itertools.islice(dataset, MOST_LOADED) if is_of_datasets(dataset, "IterableDataset") else ()
-    keys = list(map(key_of, rows))
-    return list(range(len(keys))), keys
+    if not is_indexable(dataset):
+        rows = itertools.islice(dataset, MOST_LOADED) if is_of_datasets(dataset, "IterableDataset") else ()
+        keys = list(map(_labelled_key, rows))
+        return list(range(len(keys))), keys
+    count = min(len(dataset), MOST_IN_MEMORY if is_in_memory(dataset) else MOST_LOADED)
+    positions = sorted(np.random.default_rng(len(dataset)).choice(len(dataset), count, replace=False).tolist())
+    if not is_of_datasets(dataset):
+        return positions, [_labelled_key(dataset[position]) for position in positions]
+    table = dataset.select(positions).with_format(None)
+    label = next((name for name in LABEL_KEYS if name in table.column_names), None)
+    labels = keys_of(table.select_columns(label)) if label else [key_of([None])] * count
+    return positions, [first + second for first, second in zip(keys_of(table), labels, strict=True)]
+
+
+def _labelled_key(row: object) -> bytes:
+    return key_of(row) + key_of([split_labels(row)[1]])

@@ -227,6 +227,15 @@ def test_one_trained_row_keeps_the_head_though_its_class_is_not_in_the_data(trai
     assert_same_tensors(model.state_dict(), before)
 
 
+def test_a_few_trained_rows_stay_while_the_others_are_started():
+    model = network(10)
+    biased(model)
+    before = copy.deepcopy(model[2])
+    assert hd.start_head(model, clusters(300, 10)).reason is None
+    assert (model[2].weight == before.weight).all(1).nonzero().tolist() == [[3]]
+    assert model[2].bias[3] == before.bias[3]
+
+
 def test_a_loop_gets_it_from_its_training_batches_also_under_autocast():
     model, generator = network(10), torch.Generator()
     train = DataLoader(list(zip(*clusters(600, 10), strict=True)), 30, shuffle=True, generator=generator)

@@ -33,6 +33,14 @@ def test_a_sample_of_the_training_set_is_refused(tmp_path, monkeypatch, form, ar
         hd.steer(trainer, held_out=sample if argument == "held_out" else None)
 
 
+def test_rows_are_found_in_another_form_but_not_with_another_label(tmp_path):
+    table = Dataset.from_list(rows(40)).rename_column("labels", "label")
+    with pytest.raises(hd.DropAutError, match="Most rows"):
+        hd.steer(trainer_of(tmp_path, parts={"train_dataset": table, "eval_dataset": rows(8)}))
+    relabelled = [row | {"labels": row["labels"] + 1} for row in rows(8)]
+    hd.steer(trainer_of(tmp_path, parts={"train_dataset": table, "eval_dataset": relabelled}))
+
+
 def test_a_few_shared_rows_and_a_watched_training_sample_are_left_out(tmp_path):
     sets = {"watched": rows(8), "validation": rows(45, 1) + rows(3)}
     summary = steered(trainer_of(tmp_path, parts={"eval_dataset": sets}, max_steps=1)).summary()

@@ -19,7 +19,7 @@ from ...sites.pretrained import is_pretrained
 from ..trial import assign, try_weights
 from .features import Features, read_features
 from .probe import cross_validated_scores, fit_probe, log_prior, merit_of
-from .untrained import is_untrained
+from .untrained import untrained_rows
 
 # The root mean square of the weights. A larger head acts on the features as a higher learning rate does.
 MAX_WEIGHT = 0.06
@@ -28,7 +28,9 @@ MAX_WIDTH = 4096  # the fit's memory grows with its square
 MIN_PER_CLASS = 3  # labels, on average
 LEAST_EVIDENCE = 2.0  # standard errors of the probe's gain
 TRAINED_SHARE = 0.5  # a head that already has this much of the probe's gain is kept
+MOST_TRAINED = 0.2  # of a head's rows, as when a few class names are those of pretraining. They keep their weights.
 _CHECKED_BATCHES = 4
+_TRAINED_ROWS = "some of its rows have been trained"
 _FEW_CLASSES = f"a probe helps only with {MIN_CLASSES} classes or more"
 
 
@@ -60,9 +62,9 @@ def why_not_start_head(model: nn.Module) -> str | None:
 def start_head(model: nn.Module, train: Iterable[Batch] | Batch, *, loss_fn: LossFunction | None = None) -> HeadStart:
     """Set the new last layer of a pretrained classifier or tagger from training data, before the first step.
 
-    Nothing else changes, so the model stays stock. A head is kept if it has under 10 classes, if any of its rows has
-    been trained, or if its inputs do not clearly tell the classes apart. With several processes, call it in all of
-    them, each with its share of the batches.
+    Nothing else changes, so the model stays stock, and a trained row is never replaced. The whole head is kept if it
+    has under 10 classes, if more than a few rows are trained, or if its inputs do not clearly tell the classes apart.
+    With several processes, call it in all of them, each with its share of the batches.
 
     Args:
         model: Any model whose logits are the output of one `nn.Linear`.
@@ -89,7 +91,8 @@ def start_head(model: nn.Module, train: Iterable[Batch] | Batch, *, loss_fn: Los
     rows = sum(share.rows for share in shares)
     head = model.get_submodule(shares[0].head)
     assert isinstance(head, nn.Linear)
-    weights = processes.of_the_first(_fitted(head, shares))  # replicas must agree to the last bit
+    # Replicas must agree to the last bit.
+    weights = processes.of_the_first(_fitted(head, _trained_rows(model, head), shares))
     if isinstance(weights, str):
         return HeadStart(rows, weights)
 
@@ -114,8 +117,12 @@ def _require_new_head(model: nn.Module, head: nn.Linear) -> None:
         raise UnsuitableHeadError(f"the last layer has over {MAX_WIDTH:,} inputs")
     if head.bias is None:
         raise UnsuitableHeadError("the last layer has no bias")
-    if not is_untrained(head, getattr(getattr(model, "config", None), "initializer_range", None)):
-        raise UnsuitableHeadError("some of its rows have been trained")
+    if _trained_rows(model, head).float().mean() > MOST_TRAINED:
+        raise UnsuitableHeadError(_TRAINED_ROWS)
+
+
+def _trained_rows(model: nn.Module, head: nn.Linear) -> Tensor:
+    return ~untrained_rows(head, getattr(getattr(model, "config", None), "initializer_range", None))
 
 
 def _remembering(batches: Iterable[Batch], first: list[Batch]) -> Iterator[Batch]:
@@ -124,13 +131,15 @@ def _remembering(batches: Iterable[Batch], first: list[Batch]) -> Iterator[Batch
     return itertools.chain(first, remaining)
 
 
-def _fitted(head: nn.Linear, shares: Sequence[Features]) -> dict[str, Tensor] | str:
+def _fitted(head: nn.Linear, is_trained: Tensor, shares: Sequence[Features]) -> dict[str, Tensor] | str:
     """The head's new weight and bias, or else why it should keep its own."""
     features = torch.cat([share.inputs for share in shares])
     labels = torch.cat([share.labels for share in shares])
     classes = head.out_features
     if len(labels) < MIN_PER_CLASS * classes:
         return f"{len(labels)} labels are too few to fit {classes} classes"
+    if (labels.bincount(minlength=classes)[is_trained] == 0).any():  # the probe would not know to leave it its inputs
+        return _TRAINED_ROWS
 
     with torch.autocast("cpu", enabled=False):
         merit = merit_of(cross_validated_scores(features, labels, classes), labels)
@@ -142,4 +151,7 @@ def _fitted(head: nn.Linear, shares: Sequence[Features]) -> dict[str, Tensor] | 
             return "it already tells the classes apart"
         probe = fit_probe(features, labels, classes)
     scale = min(merit.scale, MAX_WEIGHT / float(probe.weight.square().mean().sqrt()))
-    return {"weight": scale * probe.weight, "bias": scale * probe.bias + log_prior(labels, classes)}
+    weight = scale * probe.weight
+    bias = scale * probe.bias + log_prior(labels, classes)
+    own_bias = head.bias.detach().to("cpu", torch.float32)
+    return {"weight": own_weight.where(is_trained[:, None], weight), "bias": own_bias.where(is_trained, bias)}

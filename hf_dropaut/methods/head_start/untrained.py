@@ -1,33 +1,36 @@
-"""Telling a head that was just initialised from one with a trained row, by its weights alone."""
+"""Telling the rows of a head that were just initialised from trained ones, by the weights alone."""
 
 import math
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 _CHANCE = 8.0  # standard errors of a row's root mean square
 
 
 @torch.no_grad()
-def is_untrained(head: nn.Linear, initializer_range: float | None) -> bool:
-    """Whether every row is as one of the usual initialisers leaves it.
+def untrained_rows(head: nn.Linear, initializer_range: float | None) -> Tensor:
+    """Whether each row is as one of the usual initialisers leaves it.
 
     Transformers and timm give all rows one bias, which the first step of training changes. PyTorch draws weights and
     biases evenly within a bound, which training soon crosses. A row copied in without its bias shows by its size.
     """
     width = head.in_features
-    weight = head.weight.float()
-    bias = head.bias.float()
-    bound = (1 + torch.finfo(head.weight.dtype).eps) / math.sqrt(width)
-    has_one_bias = bool((bias == bias[0]).all())
-    is_within_bound = bool(weight.abs().max() <= bound and bias.abs().max() <= bound)
-    spread = float(weight.square().mean().sqrt())
-    is_uniform = is_within_bound and math.isclose(spread, bound / math.sqrt(3), rel_tol=3 / math.sqrt(weight.numel()))
+    weight = head.weight.to("cpu", torch.float32)
+    bias = head.bias.to("cpu", torch.float32)
+    shares_a_bias = bias == bias.mode().values
+    is_even = _drawn_evenly(weight, bias, bound=(1 + torch.finfo(head.weight.dtype).eps) / math.sqrt(width))
+    is_new = is_even if is_even.sum() > shares_a_bias.sum() else shares_a_bias
 
     sizes = weight.square().mean(1).sqrt()
-    usual = sizes.median()
+    usual = sizes[is_new].median()
     factor = math.exp(_CHANCE / math.sqrt(2 * width))
-    are_alike = bool(sizes.max() <= factor * usual <= factor**2 * sizes.min())
     largest = max(initializer_range or 0.02, math.sqrt(2 / width))  # the second is Kaiming's
-    is_small = bool(usual <= factor * largest)
-    return (has_one_bias or is_uniform) and are_alike and is_small
+    return is_new & (sizes >= usual / factor) & (sizes <= factor * usual.clamp(max=largest))
+
+
+def _drawn_evenly(weight: Tensor, bias: Tensor, bound: float) -> Tensor:
+    is_within = (weight.abs().amax(1) <= bound) & (bias.abs() <= bound)
+    values = weight[is_within]
+    spread = float(values.square().mean().sqrt())
+    return is_within & math.isclose(spread, bound / math.sqrt(3), rel_tol=3 / math.sqrt(max(values.numel(), 1)))
