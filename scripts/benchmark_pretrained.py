@@ -42,7 +42,8 @@ def main() -> None:
 
     if args.rivals:
         for task, tune in itertools.product(args.tasks or RIVAL_TASKS, (at_equal_time, at_convergence)):
-            on_every_seed(*tune(task, train), train)
+            stock, steered = tune(task, train)
+            on_every_seed(stock, steered, train)
     else:
         for task in args.tasks or TASKS:
             on_every_seed(Trial.usual(task), Trial.usual(task, steered=True), train)

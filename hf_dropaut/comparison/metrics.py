@@ -65,7 +65,7 @@ class MetricChoice:
             choices = ", ".join(names)
             raise DropAutError(f"metric={self.asked!r} is not among this trainer's metrics. Choose from {choices}.")
         # The loss picks the best checkpoint by default, so that is no sign of what the user cares for.
-        if self.for_best_model in names and self.for_best_model != LOSS:
+        if self.for_best_model and self.for_best_model != LOSS and self.for_best_model in names:
             return self.for_best_model
         whole = [name for name in names if name != LOSS and not {"precision", "recall"} & set(_words(name))]
         return (whole or names)[0]

@@ -75,7 +75,7 @@ def _restore_later(value: Any, undo: ExitStack) -> None:
     elif isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
         undo.callback(value.setstate, value.getstate())
     elif isinstance(value, torch.Generator | np.random.RandomState):
-        undo.callback(value.set_state, value.get_state())
+        undo.callback(value.set_state, value.get_state())  # type: ignore[arg-type]
     elif isinstance(value, np.random.Generator):
         undo.callback(setattr, value.bit_generator, "state", value.bit_generator.state)
     elif isinstance(value, np.ndarray) and value.flags.writeable and value.size <= _MAX_NUMBERS:
