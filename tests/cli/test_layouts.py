@@ -101,6 +101,8 @@ def test_a_byte_order_mark_is_no_part_of_the_header(tmp_path, encoding):
         ("a.conll", "Ana  B-PER\n#  O\n\n#  O\nRio  B-LOC\n"),
         ("a.tsv", "Wort\tMarke\nAna\tB-PER\n#\tO\n\t\n#\tO\n\tO\nRio\tB-LOC\n"),
         ("a.csv", "word;tag\r\nAna;B-PER\r\n#;O\r\n;\r\n#;O\r\nRio;B-LOC\r\n"),
+        ("a.txt", '"Ana"\t"B-PER"\n"#"\t"O"\n\n"#"\t"O"\n"Rio"\t"B-LOC"\n'),
+        ("a.tsv", "Ana,B-PER\n#,O\n,\n#,O\nRio,B-LOC\n"),
         ("a.bio", "B-PER Ana\nO #\nO \n\nO #\nB-LOC Rio\n"),
         ("a.iob2", "1\tAna\tB-PER\t-\n2\t#\tO\t-\n\n1\t#\tO\t-\n2\tRio\tB-LOC\tme\n"),
         ("a.conll", "Ana B-PER B-NP\n# O O\n\n# O O\nRio B-LOC B-NP\n"),

@@ -234,6 +234,7 @@ def test_tags_as_class_ids(tmp_path):
         ("regression", "text,label\nx,1.5\ny,2\nz,2\nTotal,5.5", "row 5: this is the sum"),
         ("regression", "text,label\nx,1.5\ny,NaN", "row 3"),
         ("token-classification", "text,tags\na b,O B-X\nc d,O", "row 3: it has 2 words and 1 tags"),
+        ("token-classification", "text,tags\na b,O B-X\nc d,o B-X", "'O' and 'o' differ only in case"),
         (None, "text,label\n" + "x,1\ny,0\n" * 9 + "z,0.5", "--task regression"),
         (None, "text,label\n" + "x,a\ny,b\nz,a|b\n" * 9, "--task multi-label"),
     ],

@@ -18,7 +18,7 @@ _WORD = re.compile(r"(?!.*\w\.[a-z]{3,4}$)\S{1,30}")  # and no file name
 _CONLL_U = ("id", "tokens", "lemmas", "tags", "xpos", "feats", "head", "deprel", "deps", "misc")
 _COMMENT = re.compile(r"# \S+( \S+)? = ")
 _NO_WORD = re.compile(r"\d+[-.]\d+")  # in CoNLL-U, the ids of contractions and of elided words
-_QUOTED_SIGN = re.compile(r'(^|\t)"(""|[^"\t]*[,;][^"\t]*)"(\t|$)')  # as a spreadsheet saves a quote or a comma
+_QUOTED = re.compile(r'(^|\t)"(""|[^"\t]*[,;][^"\t]*)"(\t|$)|\t"[^"\t]+"$')  # by a spreadsheet: a sign, or every field
 _LONG_SENTENCE = 100
 
 Sentence = list[tuple[int, list[str]]]  # each line's number and fields
@@ -70,8 +70,8 @@ def read_conll(path: Path, options: FileOptions) -> Rows:
 def _start_of(path: Path, options: FileOptions) -> tuple[str, list[Sentence], list[tuple[str, ...]]]:
     """The separator, the first sentences, and the columns of their lines that have the usual number of fields."""
     lines = first_lines(path, options.encoding)
-    separators = ",;\t" if format_of(path) == ".csv" else "\t"
-    separator = max(separators, key=lambda mark: sum(mark in line for line in lines))
+    marks = (mark for mark in "\t;," if sum(mark in line and " " not in line for line in lines) > len(lines) / 2)
+    separator = next(marks, "," if format_of(path) == ".csv" else "\t")
     widths = Counter(len(_fields(line, separator, 0)) for line in lines if not line.startswith("#"))
     width = max(filter(None, widths), key=widths.__getitem__, default=0)
     sentences = list(_sentences(lines, separator, width))
@@ -103,9 +103,7 @@ def _names(path: Path, columns: Sequence[Sequence[str]], options: FileOptions) -
     is_odd = key_of(first) in USUAL_NAMES or (are_entity_tags(others) and not ENTITY_TAG.fullmatch(first))
     has_header = is_odd and first not in others if options.header is None else options.header
     if len(tags) > 1 and not options.columns:
-        warnings.warn(
-            f"{path}: of the columns {tags}, {tags[-1]} is read as the tags. See --label_column.", stacklevel=2
-        )
+        warnings.warn(f"{path}: of the columns {tags}, the last is read as the tags. See --label_column.", stacklevel=2)
     tags = [place for place in tags if str(place) not in wanted] or [len(columns) - 1]
     roles = {tags[-1]: "tags", words: "tokens"}
     names = []
@@ -117,7 +115,7 @@ def _names(path: Path, columns: Sequence[Sequence[str]], options: FileOptions) -
 
 def _fields(line: str, separator: str, width: int) -> list[str]:
     """Spare separators are dropped, but for those around an empty word."""
-    if separator != "\t" or _QUOTED_SIGN.search(line):
+    if separator != "\t" or _QUOTED.search(line):
         cells = next(csv.reader([line], delimiter=separator), [])
     else:
         cells = line.split("\t") if "\t" in line.rstrip() else re.split("[ \t]", line)

@@ -28,7 +28,7 @@ def as_messages(cell: Any) -> list[Message]:
 
 
 def _role(item: Message) -> str:
-    role = str(item.get("role") or item.get("from") or "").lower()
+    role = str(item.get("role") or item.get("from") or "").strip().lower()
     return _ROLES.get(role, role)
 
 

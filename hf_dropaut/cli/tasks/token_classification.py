@@ -65,6 +65,9 @@ class _Tags(Reader):
             raise DropAutError(
                 f"{table.origin}: column {columns.label!r} has fewer than two tags. Check --label_column."
             )
+        for name in sorted(names) if are_entity_tags([name.upper() for name in names]) else ():
+            if others := [other for other in names - {name} if other.upper() == name.upper()]:
+                raise DropAutError(f"{table.origin}: the tags {name!r} and {others[0]!r} differ only in case. Use one.")
         return sorted(names, key=lambda name: (name != OUTSIDE, number_in(name), name[2:], name))
 
     def labels(self, table: Table, columns: Columns, classes: list[str]) -> np.ndarray:
