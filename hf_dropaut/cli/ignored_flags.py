@@ -46,7 +46,7 @@ _RULES: list[tuple[str, Callable[[Job], object], str]] = [
     ("no_image_normalization", lambda job: job.flags.model_name_or_path, "a pretrained model keeps its own processor"),
     ("text_pair_column text_pair", lambda job: job.input_count == 1 or job.lacks("takes_pairs"), "one text is read"),
     ("tag_names", lambda job: job.task not in (None, token_classification.TASK), "the task has no tags"),
-    ("lora_r lora_alpha", lambda job: not job.flags.lora, "it needs --lora"),
+    ("lora_r lora_alpha no_average", lambda job: not job.flags.lora, "it needs --lora"),
     ("hub_model_id hub_private_repo public", lambda job: not job.flags.push_to_hub, "it needs --push_to_hub"),
     ("lr_decay", lambda job: job.flags.lr_scheduler_type != "exponential", "it needs --lr_scheduler_type exponential"),
     (
@@ -57,8 +57,12 @@ _RULES: list[tuple[str, Callable[[Job], object], str]] = [
     ("reduction_ratio", lambda job: job.flags.dropaut().variant != "bottleneck", "it needs --variant bottleneck"),
     ("strength", lambda job: not job.flags.dropaut().is_steered, "the fixed variant and paper mode are not steered"),
     ("drop_rate", lambda job: job.flags.dropaut_mode == "paper", "in paper mode the AD network alone sets the rate"),
-    ("scale_method", lambda job: job.flags.no_scale_vectors, "--no_scale_vectors is given"),
-    ("scale_method mc_samples", lambda job: job.lacks("has_classes"), "it is for single-label classifiers"),
+    ("scale_method keep_scale_vectors", lambda job: job.flags.no_scale_vectors, "--no_scale_vectors is given"),
+    (
+        "scale_method keep_scale_vectors mc_samples",
+        lambda job: job.lacks("has_classes"),
+        "it is for single-label classifiers",
+    ),
     ("label_smoothing_factor mean", lambda job: job.task is regression.TASK, "a regression has no classes"),
     ("mean", lambda job: job.flags.samples is None, "there are no --samples"),
     ("max_new_tokens", lambda job: job.lacks("writes_text"), "the model writes no text"),

@@ -10,8 +10,9 @@ import openpyxl
 import pytest
 from PIL import Image
 from pyarrow import parquet
+from transformers import pipeline
 
-from helpers import cli, error_of, review_rows, write_reviews
+from helpers import TEXT_FLAGS, TINY_BERT, cli, error_of, review_rows, train, write_reviews
 
 
 def csv_rows(path):
@@ -146,6 +147,19 @@ def test_the_sheet_with_the_models_column_is_read_if_there_is_just_one(tmp_path,
     assert [row["Text"] for row in predictions(capsys, text_run, tmp_path / "May.xlsx")] == ["May"]
     assert "--sheet one of 'May', 'June'" in error_of(capsys, "predict", text_run, tmp_path / "June.xlsx")
     assert predictions(capsys, text_run, tmp_path / "June.xlsx", "--sheet", "June")[0]["Text"] == "June"
+
+
+def test_a_model_that_learned_to_skip_does_so_unless_it_is_told_to_read_all_tokens(tmp_path, capsys):
+    path = write_reviews(tmp_path / "a.csv", [("so " * 70 + text, label) for text, label in review_rows(80)])
+    sizes = json.dumps(TINY_BERT | {"num_hidden_layers": 2, "initializer_range": 0.3})
+    flags = ("--train_file", path, "--max_length", 96, "--config_overrides", sizes, "--max_steps", 4, "--mc_samples", 0)
+    train(folder := tmp_path / "run", *TEXT_FLAGS, *flags, "--skip_tokens", 0.25, "--no_scale_vectors")
+    text = "the film was so very dull " * 14
+    (skipping,), (whole,) = (predictions(capsys, folder, text, *flag) for flag in ((), ("--all_tokens",)))
+    stock = pipeline("text-classification", model=str(folder))(text, truncation=True)[0]["score"]
+    assert whole["score"] == pytest.approx(stock, abs=1e-6)
+    assert skipping["score"] != pytest.approx(stock, abs=1e-6)
+    assert "while skipping" in error_of(capsys, "predict", folder, text, "--all_tokens", "--coverage", 0.9)
 
 
 @pytest.mark.parametrize(

@@ -17,6 +17,7 @@ from helpers import IMAGE_FLAGS, TEXT_FLAGS, TINY_BERT, cli, error_of, results_o
 from hf_dropaut.cli.data.settings import DataSettings
 from hf_dropaut.cli.tasks import infer_task, load_trained, task_named
 from hf_dropaut.cli.tasks.entities import entities, read_tags, spans, words_in
+from hf_dropaut.cli.training.known_classes import keep_known_rows
 from hf_dropaut.cli.training.settings import TrainSettings
 from hf_dropaut.cli.training.setup import build_model, set_up
 from task_data import TASKS, write_task
@@ -186,6 +187,13 @@ def test_a_known_class_keeps_its_row_and_a_new_one_gets_a_new_row(tmp_path, task
             old = known.index(name.replace("Dog", "DOG"))
             assert torch.equal(weight, saved.classifier.weight[old])
             assert bias == saved.classifier.bias[old]
+
+
+def test_a_few_names_of_a_large_head_that_agree_by_chance_keep_no_row():
+    def load(config):
+        pytest.fail("the trained head was read")
+
+    keep_known_rows(None, ["ant", "bee", "cow"], ["bee", *map(str, range(99))], load)
 
 
 def labels_of(tmp_path, task, text, **options):

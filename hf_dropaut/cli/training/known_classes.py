@@ -7,6 +7,10 @@ from typing import Any
 import torch
 from transformers import logging
 
+# Below this share of a head's classes, and with most of the data's being new, the names agree by chance, as a few of
+# CIFAR-100's do with ImageNet's. A new head can then get a head start, which one with trained rows cannot.
+_BY_CHANCE = 0.1
+
 
 def match_classes(classes: Sequence[str], known: Sequence[str]) -> dict[int, int]:
     """For each of `classes` that is also `known`, its place there. A name in another case matches, failing its own."""
@@ -26,7 +30,9 @@ def keep_known_rows(model: Any, classes: Sequence[str], known: Sequence[str], lo
     """
     matches = match_classes(classes, known)
     is_trained = len(classes) == len(known)
-    if not matches or (is_trained and matches == dict(enumerate(range(len(known))))):
+    if not matches or (is_trained and list(matches.values()) == list(range(len(known)))):
+        return
+    if len(matches) <= len(classes) / 2 and len(matches) < _BY_CHANCE * len(known) and not is_trained:
         return
     config = copy.deepcopy(model.config)
     config.num_labels = len(known) + 1 if is_trained else len(known)
