@@ -87,4 +87,4 @@ def refresh_guards(model: Any) -> None:
             scales = any(layer.adapts_at_inference or layer.scaled for layer in named_layers(module).values())
             skips = networks is not None and networks.skips
             record = replace(read_record(module.config), changes_inference=scales or skips)
-            module.config.dropaut = replace(record, skipping=networks and networks.plan).to_dict()
+            module.config.dropaut = replace(record, skipping=networks.plan if networks else None).to_dict()

@@ -11,6 +11,7 @@ import textwrap
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
+from typing import Any
 
 from torch import nn
 
@@ -22,8 +23,7 @@ def with_replaceable_rates(model: nn.Module, sites: Sequence[Site]) -> list[Site
     """Sites stand in for their rates only if those are used once for each of them. Otherwise the model keeps them."""
     unsure = set()
     for group, rates in _sharing_rates(sites):
-        uses = sum(_uses(type(lookup(model, owner)), name) for owner, name in map(_holder, rates))
-        if uses != len(group):
+        if sum(_uses(*_holder(model, path)) for path in rates) != len(group):
             unsure |= group
     return [replace(site, dropout=None, rates=()) if site in unsure else site for site in sites]
 
@@ -41,10 +41,10 @@ def _sharing_rates(sites: Sequence[Site]) -> list[tuple[set[Site], set[str]]]:
     return groups
 
 
-def _holder(rate_path: str) -> tuple[str, str]:
-    """The path of the module whose code uses the rate, and the attribute by which it does: a number or a child."""
+def _holder(model: nn.Module, rate_path: str) -> tuple[Any, str]:
+    """The class of the module whose code uses the rate, and the attribute by which it does: a number or a child."""
     owner, _, name = re.sub(r"\.(p|drop_prob)$", "", rate_path).rpartition(".")
-    return owner, name
+    return type(lookup(model, owner)), name
 
 
 @cache

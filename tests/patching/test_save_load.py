@@ -18,7 +18,7 @@ from transformers import (
 import hf_dropaut as hd
 from helpers import assert_same_tensors, python, weights_of
 from hf_dropaut.layers import named_layers
-from zoo import WRAPPED, as_if_trained, auto_class_of, batch_of, build, config_of, logits
+from zoo import WRAPPED, as_if_trained, auto_class_of, batch_of, build, config_of, jitter, logits
 
 load = AutoModelForSequenceClassification.from_pretrained
 
@@ -107,6 +107,14 @@ def test_other_settings_cannot_misread_a_checkpoint(tmp_path, then, now, message
         load(tmp_path, config=hd.patch_config(config_of("bert"), **now))
     with pytest.raises((hd.DropAutError, RuntimeError)):
         hd.patch_model(build("bert"), **now).load_state_dict(model.state_dict())
+
+
+def test_a_stored_gate_keeps_the_floor_that_was_the_default():
+    then = jitter(hd.DropAut(8, rate=0.01, scaling="test", constraint=(0.01, 0.8)), 2).eval()
+    now, x = hd.DropAut(8, scaling="test").eval(), torch.randn(50, 8)
+    now.load_state_dict(then.state_dict())
+    assert now.drop_rate(x).min().item() == pytest.approx(0.01)
+    assert torch.equal(now(x), then(x))
 
 
 @pytest.mark.parametrize("name", ["bert", "vit"])

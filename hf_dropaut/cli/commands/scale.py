@@ -35,6 +35,7 @@ from ..tasks import classification
 from ..training.arguments import RECIPE_FILE, Parser, overridden, read_recipe
 from ..training.facts import describe_data
 from ..training.finish import calibrate_on_validation, fit_once, scores_on_all_tokens, write_run
+from ..training.known_classes import match_classes
 from ..training.scores import final_scores
 from ..training.settings import TrainSettings, split_commas
 from ..training.setup import prepare_data
@@ -150,11 +151,13 @@ def _methods_of(earlier: dict[str, Any], calibration: Calibration | None) -> dic
 
 def _in_model_order(splits: Splits, config: Any) -> Splits:
     """Match classes to the model's outputs by name. Order decides only if one side has no names."""
-    names = [str(config.id2label[index]).casefold() for index in range(config.num_labels)]
-    wanted = [name.casefold() for name in splits.classes]
-    if set(wanted) <= set(names):
-        ids = np.array([names.index(name) for name in wanted])
-    elif len(wanted) == len(names) and (names[0] == "label_0" or wanted == list(map(str, range(len(names))))):
+    names = [str(config.id2label[index]) for index in range(config.num_labels)]
+    wanted = splits.classes
+    matches = match_classes(wanted, names)
+    has_no_names = names[0].casefold() == "label_0" or wanted == list(map(str, range(len(names))))
+    if len(matches) == len(wanted):
+        ids = np.array(list(matches.values()))
+    elif len(wanted) == len(names) and has_no_names:
         ids = np.arange(len(names))
     else:
         raise DropAutError(

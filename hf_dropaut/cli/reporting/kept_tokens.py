@@ -36,5 +36,5 @@ def draw_kept_tokens(folder: Path, model: Any, processor: Any) -> None:
 
 
 def _photo() -> Image.Image:
-    with cbook.get_sample_data(_PHOTO) as file:
-        return Image.open(file).convert("RGB")
+    with Image.open(str(cbook.get_sample_data(_PHOTO, asfileobj=False))) as photo:
+        return photo.convert("RGB")

@@ -119,8 +119,8 @@ def resolved_recipe(settings: TrainSettings) -> dict[str, Any]:
     """Every setting that shapes the result. Local paths are made absolute, so that it works from any folder."""
     values = {name: value for name, value in asdict(settings).items() if name not in (*HOUSEKEEPING, "recipe")}
     values["variant"] = str(settings.dropaut().variant)
-    skip_tokens = settings.dropaut().skip_tokens
-    values["skip_tokens"] = {True: "yes", False: "no"}.get(skip_tokens, str(skip_tokens))
+    skip_tokens = str(settings.dropaut().skip_tokens)
+    values["skip_tokens"] = {"True": "yes", "False": "no"}.get(skip_tokens, skip_tokens)
     return values | {name: str(Path(values[name]).resolve()) for name in PATHS if is_local(values[name])}
 
 

@@ -32,7 +32,7 @@ PROBE_EXAMPLES = 64  # that rates and activations are measured on
 def fit_once(model: Any, data: Data, settings: TrainSettings, **options: Any) -> dict[str, Any]:
     """Fit scale vectors in the main process, and give every process the result. `options` beat the flags."""
     batch_size = settings.eval_batch_size
-    from_flags = {
+    from_flags: dict[str, Any] = {
         "method": settings.scale_method,
         "before_calibration": settings.calibrates,
         "keep_scale_vectors": settings.keep_scale_vectors,

@@ -47,6 +47,7 @@ from .setup import Setup, set_up
 # These can change on resuming without changing the trained weights.
 _FREE_ON_RESUME = (
     *PATHS,
+    *("header", "sheet", "txt_format", "text_column", "label_column"),  # the digest checks what they read
     "per_device_eval_batch_size",
     "gradient_checkpointing",
     "no_scale_vectors",
