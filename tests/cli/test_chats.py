@@ -125,7 +125,8 @@ def test_no_template_of_trl_learns_another_roles_words_or_loses_an_answer():
     [
         {"role": "assistant", "content": None, "tool_calls": [CALL]},
         {"role": "assistant", "function_call": CALL["function"]},
-        {"from": "function_call", "value": '{"name": "TIDE", "arguments": {"port": "BREST", "day": null}}'},
+        {"from": "function_call", "value": '{"name": "TIDE", "arguments": {"port": "BREST"}}'},
+        {"role": "assistant", "function_call": {"name": "TIDE", "arguments": {"port": "BREST", "day": None}}},
     ],
 )
 def test_the_forms_of_a_tool_call_agree_and_none_is_dropped(call):

@@ -70,7 +70,15 @@ def test_what_shows_whether_the_first_row_is_a_header(tmp_path, text, options, f
     assert rows_in(tmp_path / "a.csv", text, **options)[0] == first
 
 
-@pytest.mark.parametrize("first", [("I want my money back", "refund"), ("why so late?", "question"), ("a.png", "owl")])
+@pytest.mark.parametrize(
+    "first",
+    [
+        ("I want my money back", "refund"),
+        ("why so late?", "question"),
+        ("a.png", "owl"),
+        ("我的卡被扣了两次钱", "账单"),
+    ],
+)
 def test_a_first_row_of_a_rare_class_is_not_taken_for_a_header(tmp_path, first):
     path = write_reviews(tmp_path / "a.csv", ROWS, first)
     with pytest.raises(DropAutError, match="whether the first row.*--header no"):

@@ -148,9 +148,8 @@ def _frame(tokenizer: Any, template: str) -> tuple[str, str]:
     render = partial(_render, tokenizer, template, None)
     before, _, after = render([_QUESTION, _MARKED_ANSWER])[0].partition(_MARK)
     opening = before[_shared(before, render([_QUESTION], to_answer=True)[0]) :]
-    ends = [
-        after.index(token) + len(token) for token in tokenizer.get_added_vocab() if token.strip() and token in after
-    ]
+    tokens = [token for token in tokenizer.get_added_vocab() if token.strip() and token in after]
+    ends = [after.index(token) + len(token) for token in tokens]
     return opening, after[: min(ends, default=len(after))]
 
 
@@ -168,9 +167,8 @@ def _shared(first: str, second: str) -> int:
 
 def _check_marking(messages: list[Message], mark: Callable[[list[Message]], tuple[str, list[range]]]) -> None:
     """Read what would be learned, with marks in place of the others' words, since an answer may repeat those."""
-    marks = {
-        turn: f"hfdropaut{turn}x" for turn, said in enumerate(messages) if said["content"] and not _is_learned(said)
-    }
+    others = [turn for turn, said in enumerate(messages) if said["content"] and not _is_learned(said)]
+    marks = {turn: f"hfdropaut{turn}x" for turn in others}
     text, spans = mark([said | {"content": marks.get(turn, said["content"])} for turn, said in enumerate(messages)])
     learned = "".join(text[span.start : span.stop] for span in spans)
     for turn, message in enumerate(messages):

@@ -13,7 +13,7 @@ from .records import ROW, FileOptions, Records, Rows, filled
 
 NUMBER = re.compile(r"[-+]?[\d.,]*\d[\d.,]*")
 _POSITION = re.compile(r"\d{1,3}")
-_NAME = re.compile(r"[^\W\d][\w-]{0,40}|[A-Z][\w-]*( [\w()-]+){1,2}")  # one word, or a short title
+_NAME = re.compile(r"(?![\u3040-\u9fff]{7})[^\W\d][\w-]{0,40}|[A-Z][\w-]*( [\w()-]+){1,2}")  # a word or a title
 _ROWS_COMPARED = 1000
 
 

@@ -33,6 +33,7 @@ def _role(item: Message) -> str:
 
 
 def _message(item: Message) -> Message:
+    item = {key: value for key, value in item.items() if value is not None}
     content = item.get("content", item.get("value", item.get("parts")))
     if isinstance(content, list):
         content = "".join(map(_text_of_part, content))
@@ -84,10 +85,10 @@ def as_history(cell: Any) -> list[Message]:
 
 
 def _parsed(cell: Any) -> Any:
-    """The JSON in a text, without nulls. Parquet gives each object the keys of all the others, as nulls."""
+    """The JSON in a text. Any other value loses its nulls, since Parquet gives each object the keys of all others."""
     if isinstance(cell, str):
         with suppress(ValueError, RecursionError):
-            return _without_nulls(json.loads(cell))
+            return json.loads(cell)
     return _without_nulls(as_list(cell) or cell)
 
 

@@ -1,7 +1,6 @@
 """What was read: printed before training, and kept for the model card."""
 
 import warnings
-from collections import Counter
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
@@ -29,17 +28,13 @@ def describe_reading(splits: Splits, examples: Mapping[str, Examples], limit: in
         names = first_few(ignored, 5)
         yield f"Ignored {names}"
         if _could_be_data(ignored[0]):
-            warnings.warn(
-                f"These were not read: {names}. A split is named train, validation or test, and has labels.",
-                stacklevel=2,
-            )
+            warnings.warn(f"Not read: {names}. A split has labels, and is named train, val or test.", stacklevel=2)
     if splits.train.table.is_numbered:
         yield "No header names the columns, so they are numbered from 0. See --header."
     yield "Rows: " + "; ".join(f"{name} {rows_of(splits, name)}" for name in parts)
     if splits.classes:
-        counts = [
-            f"{brief(name, 40)!r} {count:,}" for name, count in zip(splits.classes, _class_counts(splits), strict=False)
-        ]
+        sizes = zip(splits.classes, _class_counts(splits), strict=False)
+        counts = [f"{brief(name, 40)!r} {count:,}" for name, count in sizes]
         yield f"Classes in train: {first_few(counts, 20)}"
     if not columns.is_image:
         cut = ", ".join(f"{getattr(examples[name], 'cut', 0):,} in {name}" for name in parts)
@@ -58,20 +53,13 @@ def describe_columns(split: Split) -> str:
 
 def rows_of(splits: Splits, name: str) -> str:
     """Exactly which rows a split is, with no local path."""
-    part, total = splits.parts()[name], len(splits.parts()[name].table.rows)
-    source = _public_name(part)
-    if name != "train" and part.table is splits.train.table:
-        return f"{len(part):,} set aside at random from the {total:,} rows of {source}"
-    return (
-        f"all {total:,} rows of {source}" if len(part) == total else f"{len(part):,} of the {total:,} rows of {source}"
-    )
-
-
-def _public_name(part: Split) -> str:
+    part = splits.parts()[name]
     table = part.table
-    if table.split:
-        return f"the {table.split} split"
-    return Path(table.origin).resolve().name if Path(table.origin).exists() else table.origin
+    origin = Path(table.origin).resolve().name if Path(table.origin).exists() else table.origin
+    source = f"{len(table.rows):,} rows of {f'the {table.split} split' if table.split else origin}"
+    if name != "train" and table is splits.train.table:
+        return f"{len(part):,} set aside at random from the {source}"
+    return f"all {source}" if len(part) == len(table.rows) else f"{len(part):,} of the {source}"
 
 
 def _could_be_data(name: str) -> bool:
@@ -89,8 +77,8 @@ def _class_counts(splits: Splits) -> list[int]:
 def _overlaps(parts: Mapping[str, Split]) -> Iterator[str]:
     marks = {name: part.marks for name, part in parts.items()}
     nothing = mark_of([""] * len(parts["train"].columns.inputs))
-    empty = Counter({name: int((marks[name] == np.uint64(nothing)).sum()) for name in parts})
-    if empty.total():
+    empty = {name: int((marks[name] == np.uint64(nothing)).sum()) for name in parts}
+    if any(empty.values()):
         yield "Empty texts: " + ", ".join(f"{empty[name]:,} in {name}" for name in parts)
     pairs = (("validation", "train"), ("test", "train"), ("test", "validation"))
     shared = {(name, other): int(np.isin(marks[name], marks[other]).sum()) for name, other in pairs}

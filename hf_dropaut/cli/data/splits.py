@@ -162,8 +162,8 @@ def _given_split(table: Table | None, columns: Columns, classes: list[str], read
     if table is None:
         return None
     columns = columns.in_table(table)
-    table = labelled_rows(table, columns.label)
-    return table and _whole(table, columns, classes, reader)
+    labelled = labelled_rows(table, columns.label)
+    return None if labelled is None else _whole(labelled, columns, classes, reader)
 
 
 def _whole(table: Table, columns: Columns, classes: list[str], reader: Reader) -> Split:
