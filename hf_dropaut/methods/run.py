@@ -31,7 +31,7 @@ class HeldOut:
     copies: int = 0
 
     def __str__(self) -> str:
-        examples = "the held-out examples" if self.rows is None else f"{self.rows:,} held-out examples"
+        examples = "the batches" if self.rows is None else f"{self.rows:,} held-out examples"
         origin = self.origin or "the training set, which are set aside and not trained on"
         copies = f", without {self.copies:,} that are also training rows" if self.copies else ""
         return f"The run uses {examples} from {origin}{copies}. Scores on them are validation figures, not a test."
