@@ -94,7 +94,7 @@ def _divided(batches: Any) -> tuple[list[Any], list[Any]]:
     to_judge: list[Any] = []
     rows = 0
     for batch in sample_batches([batches] if isinstance(batches, Tensor) else batches, MAX_ROWS):
-        size = count_rows(batch) or 0
+        size = count_rows(batch)
         is_fitted = (rows + torch.arange(size)) % _ROWS_FOR_ONE_TO_FIT == 0
         rows += size
         for part, is_in_part in ((to_fit, is_fitted), (to_judge, ~is_fitted)):

@@ -7,19 +7,21 @@ Those are also the steps that the networks learn from.
 import itertools
 import math
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from statistics import median
 from typing import Any
 
+from accelerate.utils import send_to_device
 from torch import Tensor
 
 from .. import processes
-from ..batches import count_rows, device_of, logits_of, split_labels, unwrap
+from ..batches import count_rows, device_of, logits_of, split_labels, to_device, unwrap
+from ..heads.sample import spread
 from ..layers.config import checked_skip_tokens
 from ..skipping.plan import LEAST_SHARE, Setting
-from ..skipping.refusals import plan_for
+from ..skipping.refusals import plan_for, refuse, why_not
 from ..skipping.skipper import attach_for_now, skipper_of
 from ..skipping.teacher import Teacher
 from ..skipping.trial import Trial
@@ -31,7 +33,8 @@ RAMP = 0.07  # of the run, over which skipping then grows
 FULL_STEP_EVERY = 10
 LAST_SHARE = 0.1  # of a run that leaves a stock model, which ends on all tokens
 MIN_JUDGED_ROWS = 256
-MAX_JUDGED_ROWS = 2048
+MAX_JUDGED_ROWS = 1024
+_MOST_READ_ROWS = 32768  # of the held-out set, which may be an endless stream
 _BATCHES_FOR_A_JUDGING_BATCH = 20  # of training
 _MOST_LENGTHS = 512
 
@@ -93,7 +96,11 @@ class SkipTokens(Method):
         checked_skip_tokens(options.skip_tokens)
 
     def applies(self, run: Run) -> bool:
-        return bool(self.options.skip_tokens) or skipper_of(run.model) is not None
+        """A model that cannot skip is refused here, before any other method has changed it."""
+        if not self.options.skip_tokens and skipper_of(run.model) is None:
+            return False
+        refuse(why_not(run.model))
+        return True
 
     def begin(self, run: Run) -> None:
         plan = plan_for(run.model, self.options.skip_tokens or True)
@@ -133,9 +140,9 @@ class SkipTokens(Method):
             skipped_in_training=self._skipped_in_training(),
             skipped=self._plan.skipped(self._target, self._lengths),
         )
-        if self._run.held_out is not None:
+        if (held_out := self._run.held_out) is not None:
             with self._run.held_out_pass():
-                self._judge(self._target)
+                self._judge(self._target, held_out.rows)
 
     def detach(self) -> None:
         self._cleanup.close()
@@ -196,13 +203,13 @@ class SkipTokens(Method):
         settings = Counter(map(self._setting_of, range(1, self._steps + 1)))
         return sum(steps * self._plan.skipped(one, self._lengths) for one, steps in settings.items()) / self._steps
 
-    def _judge(self, target: Setting) -> None:
+    def _judge(self, target: Setting, held_out_rows: int | None) -> None:
         """Score both passes. A model that will skip by default skips less, if skipping costs it accuracy."""
         batches = self._judging_batches()
         if not batches:
             return
         try:
-            trial = Trial(self._run.model, self._skipper, batches, self._read)
+            trial = Trial(self._run.model, self._skipper, batches, self._read, held_out_rows)
         except _UnreadableError:
             return
         outcome = trial.outcome(target)
@@ -222,27 +229,39 @@ class SkipTokens(Method):
         )
 
     def _judging_batches(self) -> list[Any]:
-        """As many as add a few percent to the run, spread over the held-out rows, and equally many in each process."""
+        """As many as add a few percent to the run, and equally many in each process. They wait on the CPU."""
         run = self._run
         source = iter(run.held_out_batches())
-        batches = list(itertools.islice(source, 1))
-        size = processes.count() * (count_rows(batches) or 1)
+        first = list(itertools.islice(source, 1))
+        size = processes.count() * max(1, count_rows(first))
         affordable = size * run.total_steps * run.batches_per_step // _BATCHES_FOR_A_JUDGING_BATCH
-        rows = min(max(affordable, MIN_JUDGED_ROWS), MAX_JUDGED_ROWS)
-        stride = max(1, (run.held_out.rows or 0) // rows) if run.held_out else 1
-        batches += itertools.islice(source, stride - 1, stride * (math.ceil(rows / size) - 1), stride)
+        wanted = math.ceil(min(max(affordable, MIN_JUDGED_ROWS), MAX_JUDGED_ROWS) / size)
+        batches = _spread_over(itertools.chain(first, itertools.islice(source, _MOST_READ_ROWS // size)), wanted)
         return batches[: min(processes.gathered(len(batches)))]
 
     def _read(self, batch: Any) -> tuple[Tensor, Tensor | None]:
         """The logits that the user's own loss computes, since only it knows how to run the model on a batch."""
         outputs: list[Any] = []
         with unwrap(self._run.model).register_forward_hook(lambda model, args, output: outputs.append(output)):
-            self._run.loss(batch)
+            self._run.loss(to_device(self._run.model, batch))
         try:
             (output,) = outputs
             return logits_of(output), split_labels(batch)[1]
         except ValueError:
             raise _UnreadableError from None
+
+
+def _spread_over(batches: Iterable[Any], count: int) -> list[Any]:
+    """At most `count` evenly spaced batches of an unknown number, since a set may be sorted by class."""
+    kept: list[Any] = []
+    stride = 1
+    for index, batch in enumerate(batches):
+        if index % stride == 0:
+            kept.append(send_to_device(batch, "cpu"))
+        if len(kept) == 2 * count:
+            kept = kept[::2]
+            stride *= 2
+    return [kept[index] for index in spread(len(kept), count)]
 
 
 class _UnreadableError(Exception):

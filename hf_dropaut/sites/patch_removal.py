@@ -15,6 +15,7 @@ from .modules import lookup
 from .shortening import Hooks, Shortener, asks_for
 
 LayerFinder = Callable[[nn.Module], nn.Module | None]
+_shortening: dict[int, list[LevelDropout]] = {}  # the layers of the call that each thread is in
 
 
 class PatchRemover(Shortener):
@@ -28,10 +29,9 @@ class PatchRemover(Shortener):
     def __init__(self, encoder: Encoder, find_layer: LayerFinder) -> None:
         super().__init__(encoder)
         self.find_layer = find_layer
-        self._layers: dict[int, list[LevelDropout]] = {}  # by thread, for the replicas of DataParallel
 
     def cut(self, index: int, x: Tensor, slots: Callable[[], Kept]) -> Cut | None:
-        layers = self._layers.get(threading.get_ident(), []) if index == 0 else []
+        layers = _shortening.get(threading.get_ident(), []) if index == 0 else []
         layer = next((layer for layer in layers if layer.is_removal_due), None)
         if layer is None:
             return None
@@ -48,15 +48,21 @@ class PatchRemover(Shortener):
             return
         holder = self.find_layer(classifier) or nn.Identity()
         layers = [module for module in holder.modules() if isinstance(module, LevelDropout)]  # PEFT may have wrapped it
-        self._layers[threading.get_ident()] = layers
+        _shortening[threading.get_ident()] = layers
         for layer in layers:
             layer.shortens = True
             self.is_in_use |= classifier.training and layer.rate > 0
 
     def after_classifying(self, classifier: nn.Module, args: object, output: object) -> None:
-        for layer in () if torch.compiler.is_compiling() else self._layers.pop(threading.get_ident(), ()):
-            layer.shortens = False
-            layer.is_removal_due = False
+        if not torch.compiler.is_compiling():
+            stop_removing()
+
+
+def stop_removing() -> None:
+    """Zero the dropped patches in the rest of this call. Only one `Shortener` can cut the rows of a pass."""
+    for layer in _shortening.pop(threading.get_ident(), ()):
+        layer.shortens = False
+        layer.is_removal_due = False
 
 
 def classifier_path(model: nn.Module, site_path: str) -> str:

@@ -76,7 +76,8 @@ class Shortener:
         ]
         for index, module in enumerate([*self.encoder.blocks, self.encoder.last_norm][: self.last_index + 1]):
             assert module is not None
-            hooks.append((module, module.register_forward_pre_hook(partial(self._before, index), with_kwargs=True)))
+            before = partial(self._before, index)  # first of all hooks, to see the input that checkpointing holds
+            hooks.append((module, module.register_forward_pre_hook(before, with_kwargs=True, prepend=True)))
             hooks.append((module, module.register_forward_hook(self._after, prepend=True)))
         return hooks
 
@@ -128,7 +129,7 @@ class Shortener:
     def _decide(self, current: _Pass, index: int, x: Tensor, mask: Tensor | None) -> _Step:
         is_in_turn = index in (0, current.next_index)  # a user may call the last norm on a hidden state
         step = self._advance(current, index, x, mask) if is_in_turn else _Step()
-        self._has_cut |= step.kept is not None
+        self._has_cut = current.kept is not None
         self._steps.setdefault(x.untyped_storage(), {})[index] = step
         return step
 
@@ -153,7 +154,7 @@ class Shortener:
     def _forget_calls(self) -> None:
         self._passes: dict[int, _Pass] = {}  # by thread
         self._steps = WeakIdKeyDictionary()
-        self._has_cut = False
+        self._has_cut = False  # in the latest pass
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name not in ("_passes", "_steps")}

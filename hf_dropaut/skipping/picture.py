@@ -43,9 +43,8 @@ def plot_kept_tokens(model: nn.Module, example: Any, processor: Any, path: str |
     if isinstance(example, str) != reads_text:
         wanted = "text" if reads_text else "image"
         raise DropAutError(f"This model reads one {wanted}, but the example is a {type(example).__name__}.")
-    batch = (
-        _text_batch(example, processor, skipper.encoder.backbone) if reads_text else _image_batch(example, processor)
-    )
+    backbone = skipper.encoder.backbone
+    batch = _text_batch(example, processor, backbone) if reads_text else _image_batch(example, processor)
     with held_out_pass(model), skipper.recording() as passes:
         run(model, batch)
     is_kept = torch.stack([_is_computed(kept) for kept in passes[0]]).cpu()

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from ..layers.tokens import Cut, Kept, best_slots, cut_to, most_alike
 from ..sites.encoders import Encoder, encoders_in
+from ..sites.patch_removal import stop_removing
 from ..sites.shortening import Hooks, Shortener
 from ..sites.transient_hooks import left_out_of_copies
 from .networks import SkipNetworks
@@ -45,7 +46,7 @@ class Skipper(Shortener):
         """The one that a pass would use now. Networks that the model does not keep skip only in training."""
         if self.forced is not None:
             return self.forced
-        if self.in_training is not None and self.encoder.backbone.training:
+        if self.in_training is not None and (self.encoder.backbone.training or torch.is_grad_enabled()):
             return self.in_training
         return Setting() if self.own_networks else self.networks.setting
 
@@ -109,6 +110,7 @@ class Skipper(Shortener):
 
     @torch.compiler.disable
     def _check_call(self, backbone: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        stop_removing()
         is_taught = self.in_training is not None
         if self.setting.skips or (is_taught and backbone.training):
             refuse(why_not_call(self.encoder, kwargs))

@@ -1,5 +1,6 @@
 """Trying settings on some rows, against the pass that reads all their tokens."""
 
+import itertools
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -18,7 +19,7 @@ MOST_LOST = 0.005  # of accuracy
 TOO_MANY_CHANGES = "even a little skipping would change too many of its answers"
 _SHARE_STEP = 0.1
 
-Reader = Callable[[Any], tuple[Tensor, Tensor | None]]  # from a batch to its logits and labels
+Reader = Callable[[Any], tuple[Tensor, Any]]  # from a batch to its logits and labels
 
 
 @dataclass(frozen=True)
@@ -40,21 +41,24 @@ class Outcome:
 
 
 class Trial:
-    """All processes' rows count. Use it in eval mode.
+    """All processes' rows count, up to `most_rows`: a loader pads its last batches with repeats. Use it in eval mode.
 
     Attributes:
         lengths: Each row's number of tokens.
         full: The outcome of skipping nothing.
     """
 
-    def __init__(self, model: nn.Module, skipper: Skipper, batches: Sequence[Any], read: Reader) -> None:
+    def __init__(
+        self, model: nn.Module, skipper: Skipper, batches: Sequence[Any], read: Reader, most_rows: int | None = None
+    ) -> None:
         self._skipper = skipper
         self._batches = batches
         self._read = read
+        self._most_rows = most_rows
         with skipper.recording() as passes:
             self._logits, self._labels = self._outputs(Setting())
-        own = [length for blocks in passes for length in blocks[0].lengths.tolist()]
-        self.lengths = [length for part in processes.gathered(own) for length in part]
+        lengths = _of_all_processes([blocks[0].lengths.cpu() for blocks in passes])
+        self.lengths: list[int] = lengths[:most_rows].tolist()
         self.answers = Answers.of(model, self._logits.shape[-1])
         self.full = Outcome(Setting(), 0.0, 1.0, 0.0, self.answers.score(self._logits, self._labels))
 
@@ -96,6 +100,13 @@ class Trial:
     def _outputs(self, setting: Setting) -> tuple[Tensor, Tensor | None]:
         with self._skipper.using(setting):
             pairs = [self._read(batch) for batch in self._batches]
-        own = [(logits.float().cpu(), labels.cpu() if isinstance(labels, Tensor) else None) for logits, labels in pairs]
-        logits, labels = zip(*(pair for part in processes.gathered(own) for pair in part), strict=True)
-        return torch.cat(logits), None if any(part is None for part in labels) else torch.cat(labels)
+        logits = _of_all_processes([logits.float().cpu() for logits, _ in pairs])[: self._most_rows]
+        if not all(isinstance(labels, Tensor) for _, labels in pairs):
+            return logits, None
+        return logits, _of_all_processes([labels.cpu() for _, labels in pairs])[: self._most_rows]
+
+
+def _of_all_processes(own: Sequence[Tensor]) -> Tensor:
+    """Their batches as one, in the order in which a loader dealt them."""
+    rounds = itertools.zip_longest(*processes.gathered(own))
+    return torch.cat([batch for batches in rounds for batch in batches if batch is not None])

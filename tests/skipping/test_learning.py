@@ -143,6 +143,16 @@ def test_a_stock_model_skips_in_the_middle_of_its_run_and_is_left_stock(reader):
     assert "stock" in steering.summary()
 
 
+def test_the_rows_that_judge_are_spread_over_a_held_out_set_that_is_sorted(reader):
+    right = cue_rows(64, length=40)
+    held_out = [right] * 9 + [right | {"labels": 1 - right["labels"]}] * 9
+    with hd.steer(reader, held_out=held_out, total_steps=2, skip_tokens=0.1, calibrate=False) as steering:
+        train(reader, range(2), steering.step, torch.optim.SGD(reader.parameters(), 0.0))
+    result = steering.results["skipping"]
+    assert result.rows == 256
+    assert result.score_on_all_tokens == pytest.approx(0.5, abs=0.26)
+
+
 @pytest.mark.parametrize("keeps_networks", [False, True])
 def test_a_resumed_run_ends_as_the_whole_one_does(keeps_networks):
     def start():
@@ -178,7 +188,7 @@ def test_trainer_teaches_the_networks_under_lora_bf16_and_checkpointing(reader, 
     rows = [{key: value[row] for key, value in batch.items()} for row in range(32)]
     sizes = {"max_steps": 4, "per_device_train_batch_size": 4, "gradient_accumulation_steps": 2}
     quiet = {"report_to": "none", "save_strategy": "no", "disable_tqdm": True, "use_cpu": True}
-    arguments = tf.TrainingArguments(tmp_path, bf16=True, gradient_checkpointing=True, **sizes, **quiet)
+    arguments = tf.TrainingArguments(tmp_path, bf16=True, activation_checkpointing=True, **sizes, **quiet)
     trainer = tf.Trainer(model, arguments, train_dataset=rows[:24], eval_dataset=rows[24:])
     steering = hd.steer(trainer)
     trainer.train()

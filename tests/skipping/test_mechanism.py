@@ -130,6 +130,14 @@ def test_checkpointing_changes_no_gradient_even_with_two_passes_before_the_backw
     assert_close(*([parameter.grad for parameter in one.parameters()] for one in (model, replayed)))
 
 
+def test_patch_dropout_zeroes_its_patches_in_a_model_that_skips():
+    model, widths = skipping(hd.patch_model(stock("vit"), variant="fixed", kinds={"token": 0.5})), []
+    model.vit.layers[1].mlp.register_forward_pre_hook(lambda _, args: widths.append(args[0].shape[1]))
+    model.activation_checkpointing_enable()
+    loss_of(model.train(), rows_of("vit")).backward()
+    assert widths == [10, 10]
+
+
 @pytest.mark.parametrize("way", WAYS)
 def test_nothing_waits_for_the_device(way):
     model = skipping(stock("bert"), way).to("meta").train()

@@ -1,0 +1,123 @@
+"""The accuracy of models that skip tokens, against stock runs and rivals. `time_skipping.py` gives their times.
+
+Each finished run is added to a CSV file, and each trained model is kept in `--weights`, so the same command resumes.
+A run is named TASK:METHOD:SEED. The methods are:
+
+    stock            all tokens
+    skip             patch_model(skip_tokens=True) under steer
+    ends-stock       steer(skip_tokens=True) on a stock model
+    fit              fit_skipping on the stock run; "skip=0.3" and "fit=0.3" ask for a share
+    random=0.5       "fit=0.5" with a random choice of tokens
+    attended=0.5     "fit=0.5" with the most attended tokens
+    steps=400        a shorter stock run
+    size=128         a stock run on shorter texts or smaller images
+    patch-drop=0.3   a stock run with timm's patch dropout
+"""
+
+import argparse
+import csv
+import time
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import load_model, save_model
+from timm.layers import PatchDropout
+from torch import nn
+
+import hf_dropaut as hd
+from skipping_rivals import choose_at_random, choose_the_most_attended
+from skipping_tasks import TASKS, Data, Task, in_bf16, new_model, predict, train, train_skipping
+
+FOLDER = Path(__file__).parent.parent / "benchmarks" / "skipping"
+KEY = ("task", "method", "seed")
+COLUMNS = (*KEY, "rows", "accuracy", "on_all_tokens", "skipped", "skipped_in_training", "agreement", "way")
+CHOOSERS = {"fit": None, "random": choose_at_random, "attended": choose_the_most_attended}
+Figures = dict[str, Any]
+
+
+def stock_run(task: Task, data: Data, seed: int, weights: Path, patch_drop: float = 0.0) -> nn.Module:
+    model = new_model(task, seed)
+    if weights.exists():
+        load_model(model, weights)
+    elif task.steps:
+        if patch_drop:
+            model.timm_model.patch_drop = PatchDropout(patch_drop)
+        train(model, task, data.training_batches(seed), lambda loss: None)
+        save_model(model, str(weights))
+    return model
+
+
+def skipping_run(task: Task, data: Data, seed: int, share: bool | float, *, keeps: bool) -> tuple[nn.Module, Figures]:
+    model = new_model(task, seed)
+    held_out = list(data.batches(data.validation))
+    result = train_skipping(model, task, data.training_batches(seed), held_out, share, keeps_networks=keeps)
+    print(result, flush=True)
+    return model, {"skipped": result.skipped, "skipped_in_training": result.skipped_in_training}
+
+
+def fitted_run(model: nn.Module, data: Data, share: bool | float) -> Figures:
+    with in_bf16():
+        fit = hd.fit_skipping(model, list(data.batches(data.validation, 20)), share)
+    return {"skipped": fit.skipped, "agreement": fit.agreement, "way": fit.way}
+
+
+def accuracy(model: nn.Module, data: Data, rows: list[Any]) -> float:
+    by_length = sorted(rows, key=lambda row: len(row.get("text", "")))  # which saves padding
+    logits, labels = predict(model, data.batches(by_length, 16))
+    return 100 * float((logits.argmax(1) == labels).double().mean())
+
+
+def measure(name: str, method: str, seed: int, args: argparse.Namespace) -> Figures:
+    kind, _, value = method.partition("=")
+    task = replace(TASKS[name], **{kind: int(value)}) if kind in ("steps", "size") else TASKS[name]
+    data = Data(task, args.data)
+    share = float(value) if value else True
+    figures: Figures = {}
+    if kind in ("skip", "ends-stock"):
+        model, figures = skipping_run(task, data, seed, share, keeps=kind == "skip")
+    else:
+        weights = args.weights / f"{name}-{'stock' if kind in CHOOSERS else method}-{seed}.safetensors"
+        model = stock_run(task, data, seed, weights, float(value) if kind == "patch-drop" else 0.0)
+    if kind in CHOOSERS:
+        if choose := CHOOSERS[kind]:
+            choose(hd.patch_model(model, skip_tokens=True))
+        figures = fitted_run(model, data, share)
+    rows = data.validation if args.tune else data.test[: args.test_rows]
+    figures |= {"rows": len(rows), "accuracy": accuracy(model, data, rows)}
+    if kind == "skip" and figures["skipped"]:
+        with hd.all_tokens(model):
+            figures["on_all_tokens"] = accuracy(model, data, rows)
+    return {name: round(value, 3) if isinstance(value, float) else value for name, value in figures.items()}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("runs", nargs="+", help=f"TASK:METHOD:SEED, with a task of {', '.join(TASKS)}")
+    parser.add_argument("--data", type=Path, required=True, help="a folder with a subfolder for each data set")
+    parser.add_argument("--weights", type=Path, required=True, help="a folder for the stock runs' weights")
+    parser.add_argument("--tune", action="store_true", help="score the validation rows")
+    parser.add_argument("--test_rows", type=int, default=4000)
+    parser.add_argument("--output_dir", type=Path, default=FOLDER)
+    args = parser.parse_args()
+    torch.set_flush_denormal(True)
+    table = args.output_dir / ("tuning.csv" if args.tune else "runs.csv")
+    for folder in (args.output_dir, args.weights):
+        folder.mkdir(parents=True, exist_ok=True)
+    for run in args.runs:
+        name, method, seed = key = run.split(":")
+        if table.exists() and key in [row[: len(KEY)] for row in csv.reader(table.read_text().splitlines())]:
+            continue
+        start = time.process_time()
+        row = dict(zip(KEY, key, strict=True)) | measure(name, method, int(seed), args)
+        print(row, f"{time.process_time() - start:.0f} s", flush=True)
+        with table.open("a", newline="") as file:
+            writer = csv.DictWriter(file, COLUMNS, lineterminator="\n")
+            if not file.tell():
+                writer.writeheader()
+            writer.writerow(row)
+
+
+if __name__ == "__main__":
+    main()
