@@ -11,7 +11,7 @@ Pairs = list[tuple[Figures, Figures]]  # for each seed, the stock run and the st
 
 RIVAL_TASKS = ("banking77", "wnut17", "cifar100")
 EXTRA_STEPS = 1.2  # make up for the time that the one line takes
-LEAST_RISE = 0.5  # points of validation score, from a run of twice the length
+LEAST_RISE = 0.5  # points of validation score, from a longer run
 
 
 def tune_short_run(task: str, train: Train) -> Trial:
@@ -29,15 +29,14 @@ def tune_short_run(task: str, train: Train) -> Trial:
 
 
 def tune_long_run(task: str, train: Train) -> Trial:
-    """Tune again at twice the length, and then double the length until the validation score stops rising."""
-    best = replace(tune_short_run(task, train), epochs=2 * TASKS[task].epochs)
-    best = _tune_dropout(best, train)
-    best = _better(train, best, replace(best, learning_rate=_times(0.3, best.learning_rate)))
-    while True:
-        longer = replace(best, epochs=2 * best.epochs)
-        if _better(train, best, longer, margin=LEAST_RISE) == best:
-            return best
-        best = longer
+    """Tune again at twice the length, and go on doubling it until the validation score has stopped rising."""
+    shorter = tune_short_run(task, train)
+    longer = _tune_dropout(replace(shorter, epochs=2 * TASKS[task].epochs), train)
+    longer = _better(train, longer, replace(longer, learning_rate=_times(0.3, longer.learning_rate)))
+    while _better(train, shorter, longer, margin=LEAST_RISE) == longer:
+        shorter = longer
+        longer = replace(shorter, epochs=2 * shorter.epochs)
+    return longer
 
 
 def tune_steered_run(task: str, train: Train) -> Trial:
