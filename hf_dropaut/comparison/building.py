@@ -3,7 +3,7 @@
 import copy
 import gc
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from tempfile import TemporaryDirectory
 from types import SimpleNamespace
 from typing import TYPE_CHECKING
@@ -13,7 +13,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from ..errors import DropAutError
 from ..trainers.attributes import replaced
-from .shared import SharedState
+from .shared import attributes_copied, helpers_of
 
 if TYPE_CHECKING:
     from transformers import Trainer
@@ -37,7 +37,7 @@ class TrainerSource:
         self._handed_out = WeakIdKeyDictionary()  # the trainable parameters, for as long as the user holds them
         self._starts: dict[int, float] = {}
         self._last_size = 0
-        self._shared = SharedState()
+        self._first_helpers: WeakIdKeyDictionary | None = None
 
     @contextmanager
     def trainer(self, seed: int) -> Iterator["Trainer"]:
@@ -53,7 +53,7 @@ class TrainerSource:
             trainer = self._make_trainer(seed)
         self._check(trainer, seed)
         self._last_size = sum(parameter.numel() for parameter in trainer.model.parameters())
-        with TemporaryDirectory(prefix="hf_dropaut_compare_") as folder:
+        with TemporaryDirectory(prefix="hf_dropaut_compare_") as folder, ExitStack() as undo:
             args = copy.copy(trainer.args)
             args.output_dir = folder
             args.push_to_hub = False
@@ -63,13 +63,24 @@ class TrainerSource:
                 args.save_strategy = type(args.save_strategy)("no")
             handler = trainer.callback_handler
             callbacks = [callback for callback in handler.callbacks if not _is_tracker(callback)]
-            parts = [*callbacks, *(part for part in vars(trainer).values() if part is not handler)]
-            with (
-                replaced(trainer, "args", args),
-                replaced(handler, "callbacks", callbacks),
-                self._shared.restored(parts),
-            ):
-                yield trainer
+            undo.enter_context(replaced(trainer, "args", args))
+            undo.enter_context(replaced(handler, "callbacks", callbacks))
+            self._protect_shared_helpers(trainer, undo)
+            yield trainer
+
+    def _protect_shared_helpers(self, trainer: "Trainer", undo: ExitStack) -> None:
+        """A helper is shared if the first trainer had it too. Any of the first trainer's own may be."""
+        helpers = helpers_of(trainer)
+        if self._first_helpers is None:
+            self._first_helpers = WeakIdKeyDictionary()
+            for helper in helpers:
+                self._first_helpers[helper] = None
+                with suppress(DropAutError):  # the next trainer shows whether that matters
+                    undo.enter_context(attributes_copied(helper, trainer))
+        else:
+            for helper in helpers:
+                if helper in self._first_helpers:
+                    undo.enter_context(attributes_copied(helper, trainer))
 
     def _check(self, trainer: "Trainer", seed: int) -> None:
         from transformers import Trainer
@@ -102,7 +113,3 @@ class TrainerSource:
 
 def _is_tracker(callback: object) -> bool:
     return any(parent.__module__.startswith("transformers.integrations") for parent in type(callback).__mro__)
-
-
-def shows_progress(callback: object) -> bool:
-    return type(callback).__name__ in ("PrinterCallback", "ProgressCallback", "NotebookProgressCallback")

@@ -43,7 +43,7 @@ def compare(
     """Train with and without steering on each seed, score both on `test`, and say whether steering helped.
 
     No model is kept. The runs write nothing to the trainer's `output_dir`, and send nothing to a tracker or the Hub.
-    A callback or another object that serves every trainer is put back as it was after each run.
+    A callback, collator, loss or metric object that serves every trainer begins each run with the same attributes.
 
     Args:
         make_trainer: `make_trainer(seed)` builds a new model and an unsteered `Trainer` for it. It is called for each

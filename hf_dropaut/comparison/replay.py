@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments, set_seed
 
 from ..trainers.attributes import replaced
-from .building import shows_progress
 from .scoring import rehearse
+from .shared import shows_progress
 
 Replay = dict[str, list[float]]  # by the name that a message gives each figure
 

@@ -5,7 +5,6 @@ import json
 import random
 import re
 import shutil
-import threading
 from functools import partial
 
 import datasets
@@ -181,7 +180,6 @@ def test_nothing_of_the_users_is_touched(tmp_path, monkeypatch):
 class StopAtThirdStep(tf.TrainerCallback):
     def __init__(self, steps):
         self.steps = steps
-        self.lock = threading.Lock()  # which cannot be copied
 
     def on_step_end(self, args, state, control, **_):
         self.steps.append(state.global_step)
@@ -200,28 +198,34 @@ class MaskingCollator:
         return batch
 
 
-def test_what_serves_every_trainer_carries_nothing_from_run_to_run(tmp_path):
-    steps, own_steps = [], []
-    collator = MaskingCollator()
-    calls = 0
-    running_mean = torch.zeros(3)
+class CentredLoss(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("mean", torch.zeros(3))
+        self.calls = 0
 
-    def loss(outputs, labels, num_items_in_batch=None):
-        nonlocal calls
-        calls += 1
-        running_mean.lerp_(outputs.logits.detach().mean(0).cpu(), 0.5)
-        logits = outputs.logits - running_mean.to(labels.device)
-        return torch.nn.functional.cross_entropy(logits, labels, label_smoothing=1 / calls)
+    def forward(self, outputs, labels, num_items_in_batch=None):
+        self.calls += 1
+        self.mean.lerp_(outputs.logits.detach().mean(0).cpu(), 0.5)
+        logits = outputs.logits - self.mean.to(labels.device)
+        return torch.nn.functional.cross_entropy(logits, labels, label_smoothing=1 / self.calls)
+
+
+def test_what_serves_every_trainer_carries_nothing_from_run_to_run(tmp_path):
+    stop, loss = StopAtThirdStep([]), CentredLoss()
+    collected, own_stops = [], []
+    parts = {"data_collator": MaskingCollator(), "compute_loss_func": loss}
+    parts["compute_metrics"] = lambda prediction: collected.append(len(prediction.label_ids)) or {}
 
     def make_trainer(seed):
-        own_steps.append([])
-        callbacks = [StopAtThirdStep(steps), StopAtThirdStep(own_steps[-1])]
-        parts = {"callbacks": callbacks, "data_collator": collator, "compute_loss_func": loss}
-        return maker(tmp_path, parts=parts)(seed)
+        own_stops.append(StopAtThirdStep([]))
+        stop.trainer = maker(tmp_path, parts=parts | {"callbacks": [stop, own_stops[-1]]})(seed)
+        return stop.trainer
 
     verdict = hd.compare(make_trainer, test=TEST, seeds=1)  # whose stock run is the second
-    assert own_steps[1:] == [[1, 2, 3]] * 2  # what belongs to one trainer is left alone
-    assert (steps, calls, running_mean.tolist()) == ([], 0, [0, 0, 0])
+    assert [own.steps for own in own_stops[1:]] == [[1, 2, 3]] * 2  # what belongs to one trainer is left alone
+    assert collected.count(len(TEST)) == 3  # and so is what a function collects
+    assert (stop.steps, loss.calls, loss.mean.tolist()) == ([], 0, [0, 0, 0])
     assert verdict.log_loss.stock == pytest.approx([log_loss_of(by_hand(make_trainer, 1, TEST))], rel=1e-5)
 
 
@@ -286,7 +290,7 @@ def test_the_fingerprint_names_what_has_changed(tmp_path):
     assert changed(attribute=1) == ["trainer"]
     assert changed(model=partial(build, "bert", hidden_dropout_prob=0.2)) == ["model"]
     assert changed(parts={"train_dataset": [*TRAIN[:-1], TRAIN[-1] | {"labels": 1}]}) == ["training set"]
-    assert changed(parts={"callbacks": [StopAtThirdStep([0])]}) == ["callbacks"]
+    assert changed(parts={"callbacks": [StopAtThirdStep([0])]}) == ["callbacks, collator, loss or metric"]
     assert changed(test=TEST[:-1]) == ["test set"]
 
 
@@ -359,7 +363,9 @@ def test_mistakes_are_refused_before_any_training(tmp_path, trained):
     before = copy.deepcopy(model.state_dict())
     refuses("same model twice", maker(tmp_path, lambda: model))
     torch.testing.assert_close(model.state_dict(), before)
-    refuses("One iterator", maker(tmp_path, parts={"callbacks": [StopAtThirdStep(iter(range(9)))]}))
+    refuses(
+        "One StopAtThirdStep serves", maker(tmp_path, parts={"callbacks": [StopAtThirdStep(step for step in range(9))]})
+    )
     refuses("already steered", steered)
     refuses("takes a function", maker(tmp_path)(0))
     refuses("Return a Transformers Trainer", lambda seed: None)
