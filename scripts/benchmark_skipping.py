@@ -43,7 +43,7 @@ def stock_run(task: Task, data: Data, seed: int, weights: Path, patch_drop: floa
         load_model(model, weights)
     elif task.steps:
         if patch_drop:
-            model.timm_model.patch_drop = PatchDropout(patch_drop)
+            model.set_submodule("timm_model.patch_drop", PatchDropout(patch_drop))
         train(model, task, data.training_batches(seed), lambda loss: None)
         save_model(model, str(weights))
     return model
@@ -71,7 +71,8 @@ def accuracy(model: nn.Module, data: Data, rows: list[Any]) -> float:
 
 def measure(name: str, method: str, seed: int, args: argparse.Namespace) -> Figures:
     kind, _, value = method.partition("=")
-    task = replace(TASKS[name], **{kind: int(value)}) if kind in ("steps", "size") else TASKS[name]
+    changes: dict[str, Any] = {kind: int(value)} if kind in ("steps", "size") else {}
+    task = replace(TASKS[name], **changes)
     data = Data(task, args.data)
     share = float(value) if value else True
     figures: Figures = {}
@@ -82,7 +83,7 @@ def measure(name: str, method: str, seed: int, args: argparse.Namespace) -> Figu
         model = stock_run(task, data, seed, weights, float(value) if kind == "patch-drop" else 0.0)
     if kind in CHOOSERS:
         if choose := CHOOSERS[kind]:
-            choose(hd.patch_model(model, skip_tokens=True))
+            choose(model)
         figures = fitted_run(model, data, share)
     rows = data.validation if args.tune else data.test[: args.test_rows]
     figures |= {"rows": len(rows), "accuracy": accuracy(model, data, rows)}

@@ -5,18 +5,19 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from hf_dropaut.patching.patch import add_skipping
 from hf_dropaut.sites.encoders import encoders_in
-from hf_dropaut.skipping import networks_of
 
 
-def choose_at_random(model: nn.Module) -> None:
-    networks_of(model).register_forward_hook(lambda networks, args, scores: torch.rand_like(scores))
+def choose_at_random(model: Any) -> None:
+    add_skipping(model, True).register_forward_hook(lambda networks, args, scores: torch.rand_like(scores))
 
 
-def choose_the_most_attended(model: nn.Module) -> None:
+def choose_the_most_attended(model: Any) -> None:
     """By the first token's attention in the block before, averaged over its heads (as EViT does, Liang et al. 2022)."""
     encoder = encoders_in(model)[0]
     latest: dict[str, Tensor] = {}
+    block: Any
     for block in encoder.blocks:
         layers = {"qkv": block.attn.qkv} if encoder.is_timm else dict(block.attention.self.named_children())
         for name, layer in layers.items():
@@ -29,4 +30,4 @@ def choose_the_most_attended(model: nn.Module) -> None:
         products = torch.einsum("bhd,bthd->bht", queries[:, 0], keys) / keys.shape[-1] ** 0.5
         return products.float().log_softmax(-1).logsumexp(1)
 
-    networks_of(model).register_forward_hook(attention)
+    add_skipping(model, True).register_forward_hook(attention)

@@ -156,7 +156,7 @@ def train_skipping(
         steering.step(loss)
         pause()
 
-    options = {"skip_tokens": share, "head_start": False, "calibrate": False}
+    options: dict[str, Any] = {"skip_tokens": share, "head_start": False, "calibrate": False}
     with hd.steer(model, held_out=held_out, loss_fn=held_out_loss, total_steps=task.steps, **options) as steering:
         train(model, task, batches, after_step)
     return steering.results["skipping"]

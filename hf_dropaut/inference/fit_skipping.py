@@ -15,7 +15,7 @@ from ..errors import DropAutError
 from ..heads.sample import sample_batches
 from ..patching.patch import add_skipping
 from ..skipping.answers import Answers
-from ..skipping.plan import LEAST_SHARE, WAYS
+from ..skipping.plan import WAYS
 from ..skipping.refusals import plan_for
 from ..skipping.skipper import Skipper, all_tokens, attach_for_now, networks_of
 from ..skipping.teacher import Teacher
@@ -133,8 +133,7 @@ def _choose_setting(model: nn.Module, skipper: Skipper, to_fit: Sequence[Any], t
     trial = Trial(model, skipper, to_judge, partial(_read, model))
     rows = len(trial.lengths)
     settings = [plan.setting(plan.share, trial.lengths, way) for way in WAYS]
-    skipped = plan.skipped(settings[0], trial.lengths)
-    if not skipped or (plan.is_default and skipped < LEAST_SHARE):
+    if not plan.is_worthwhile(settings[0], trial.lengths):
         return SkippingFit(0.0, 1.0, rows, reason=plan.little_to_save())
     outcome = trial.outcome(Trial(model, skipper, to_fit, partial(_read, model)).best_of(settings).setting)
     if plan.is_default:

@@ -20,7 +20,7 @@ from .. import processes
 from ..batches import count_rows, device_of, logits_of, split_labels, to_device, unwrap
 from ..heads.sample import spread
 from ..layers.config import checked_skip_tokens
-from ..skipping.plan import LEAST_SHARE, Setting
+from ..skipping.plan import Setting
 from ..skipping.refusals import plan_for, refuse, why_not
 from ..skipping.skipper import attach_for_now, skipper_of
 from ..skipping.teacher import Teacher
@@ -75,7 +75,7 @@ class Skipping:
         if self.keeps_networks:
             parts.append(f"The model skips {self.skipped:.0%} of it at inference.")
         else:
-            parts.append("The model is a stock one, and reads all tokens.")
+            parts.append("At inference the model reads all tokens, as a stock one does.")
         if self.note is not None:
             parts.append(f"It skips less than planned: {self.note}.")
         if self.metric is not None:
@@ -176,8 +176,7 @@ class SkipTokens(Method):
     def _set_target(self) -> None:
         plan = self._plan
         self._target = plan.setting(plan.share, self._lengths)
-        skipped = plan.skipped(self._target, self._lengths)
-        if not skipped or (plan.is_default and skipped < LEAST_SHARE):
+        if not plan.is_worthwhile(self._target, self._lengths):
             self._target = Setting()
             self._result = replace(self._result, reason=plan.little_to_save())
             processes.say(str(self._result))

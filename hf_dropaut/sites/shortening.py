@@ -16,7 +16,8 @@ from ..errors import DropAutError
 from ..layers.tokens import Cut, Kept, take
 from .encoders import Encoder
 
-Args, Kwargs = tuple[Any, ...], dict[str, Any]
+Args = tuple[Any, ...]
+Kwargs = dict[str, Any]
 Hooks = list[tuple[nn.Module, RemovableHandle]]
 _ROTARY_TABLES = "position_embeddings"
 

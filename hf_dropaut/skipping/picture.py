@@ -57,12 +57,12 @@ def plot_kept_tokens(model: nn.Module, example: Any, processor: Any, path: str |
 
 
 def _text_batch(text: str, tokenizer: Any, backbone: Any) -> Any:
-    spare = 2 if "roberta" in type(backbone).__name__.lower() else 0  # its positions start after the padding's
+    spare = getattr(backbone.embeddings, "padding_idx", -1) + 1  # RoBERTa's positions start after the padding's
     limit = min(tokenizer.model_max_length, backbone.config.max_position_embeddings - spare)
     return tokenizer(text, truncation=True, max_length=limit, return_tensors="pt")
 
 
-def _image_batch(image: Any, processor: Any) -> Tensor:
+def _image_batch(image: Any, processor: Any) -> Any:
     if hasattr(processor, "preprocess"):
         return processor(image, return_tensors="pt")["pixel_values"]
     return processor(image)[None]

@@ -7,7 +7,7 @@ from typing import Any, Self
 
 DROP, POOL, MERGE = WAYS = ("drop", "pool", "merge")
 WHOLE = 1000  # shares of a row are in thousandths, so that the host and the device count alike
-LEAST_SHARE = 0.1  # a smaller one saves no more time than choosing takes
+_LEAST_DEFAULT = 0.2  # rows that are too short for this share take little time anyway
 _STAGES = 6
 _LONG_ROW = 10  # floors
 _STEEPNESS = 1.5  # the log of what is kept falls with this power of the depth
@@ -23,7 +23,7 @@ class Recipe:
 
 
 TEXT = Recipe(share=0.55, floor=32, first_stage=1)
-IMAGES = Recipe(share=0.45, floor=8, first_stage=2)
+IMAGES = Recipe(share=0.35, floor=8, first_stage=2)
 
 
 @dataclass(frozen=True)
@@ -111,6 +111,9 @@ class Plan:
             else:
                 hard = middle
         return self._at(hard, way)
+
+    def is_worthwhile(self, setting: Setting, lengths: Sequence[int]) -> bool:
+        return self.skipped(setting, lengths) > (_LEAST_DEFAULT if self.is_default else 0)
 
     def little_to_save(self) -> str:
         return f"there is little to save, since most rows are near or under the {self.floor} tokens that each one keeps"

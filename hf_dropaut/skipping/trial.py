@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from .. import processes
 from .answers import CLASSES, Answers
-from .plan import LEAST_SHARE, Setting
+from .plan import Setting
 from .skipper import Skipper
 
 MOST_CHANGE = 0.035  # by `Answers.change`. Up to it, the models that were measured lost under a point of accuracy.
@@ -91,7 +91,7 @@ class Trial:
         share = plan.share
         while not is_safe(outcome):
             share = round(share - _SHARE_STEP, 2)
-            if share < LEAST_SHARE:
+            if share < _SHARE_STEP:
                 return self.full
             outcome = self.outcome(plan.setting(share, self.lengths, outcome.setting.way))
         return outcome
