@@ -27,22 +27,22 @@ def test_the_python_on_a_page_runs_from_top_to_bottom(page, tmp_path, monkeypatc
     assert "hd" in names
 
 
-def test_the_readme_example_saves_a_model_that_a_stock_pipeline_reads(tmp_path, monkeypatch):
+def test_the_readmes_one_line_saves_a_model_that_a_stock_pipeline_reads(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "dull", "moving"]
     for part in (BertModel(BertConfig(**TINY_BERT)), BertTokenizer({word: i for i, word in enumerate(words)})):
         part.save_pretrained("google-bert/bert-base-uncased")  # a folder wins over the Hub
     Dataset.from_dict({"text": words[5:] * 30, "label": [0, 1] * 30}).to_parquet("stanfordnlp/imdb/train.parquet")
     names = {}
-    exec(blocks(PAGES[0], "python")[0], names)
+    exec(blocks(PAGES[0], "python")[1], names)
     assert names["steering"].history
-    assert "dropaut" not in (tmp_path / "runs/imdb/config.json").read_text()
-    assert pipeline("text-classification", model="runs/imdb").tokenizer.tokenize("moving") == ["moving"]
+    assert "dropaut" not in (tmp_path / "runs/bert/config.json").read_text()
+    assert pipeline("text-classification", model="runs/bert").tokenizer.tokenize("moving") == ["moving"]
 
 
 def test_commands_use_flags_and_recipes_that_exist():
     text = "".join(block for page in PAGES for block in blocks(page, "sh")).replace("\\\n", " ")
-    commands = re.findall(r"hf-dropaut (?:train|compare) (.*)", text)
+    commands = re.findall(r"(?:hf-dropaut train|hf-dropaut compare|-m hf_dropaut.train) (--.*)", text)
     assert len(commands) > 10
     for command in commands:
         flags = Parser(CompareSettings, "docs").given(shlex.split(command, comments=True))

@@ -10,11 +10,15 @@ import sys
 import threading
 
 import pytest
+import transformers as tf
+from datasets import Dataset
 from huggingface_hub import ModelCard
+from PIL import Image
 
 import hf_dropaut as hd
-from helpers import ROOT, TEXT_FLAGS, TINY_BERT, results_of, review_rows, train, write_reviews
+from helpers import ROOT, TEXT_FLAGS, TINY_BERT, cli, results_of, train
 from hf_dropaut.cli.sharing.hub import check_dataset_id
+from hf_dropaut.cli.training.arguments import read_recipe
 from hub_server import TOKEN, Hub
 from task_data import TASKS, write_task
 
@@ -94,36 +98,36 @@ def test_push_then_load_by_id(hub, client, text_run, repo, flags, saved_type):
     assert sampled[0][1].splitlines()[-1] == sampled[1][1].splitlines()[-1]
 
 
-@pytest.mark.parametrize("is_image", [False, True])
-def test_a_run_that_skips_is_pushed_stock_and_loads_back_whole(hub, client, tmp_path, is_image):
-    if is_image:
-        sizes = {"image_size": 8, "patch_size": 1, "hidden_size": 16, "num_attention_heads": 1, "intermediate_size": 16}
-        flags = (
-            "--recipe",
-            "digits-vit",
-            "--max_train_samples",
-            64,
-            "--max_eval_samples",
-            20,
-            "--max_test_samples",
-            20,
-        )
-    else:
-        sizes = TINY_BERT
-        rows = [("secret " * 70 + text, label) for text, label in review_rows(80)]
-        flags = (*TEXT_FLAGS, "--max_length", 96, "--train_file", write_reviews(tmp_path / "long.csv", rows))
-    flags += ("--config_overrides", json.dumps(sizes | {"num_hidden_layers": 2}), "--max_steps", 4, "--mc_samples", 0)
-    results = train(tmp_path / "run", *flags, "--skip_tokens", 0.25, "--keep_scale_vectors")
-    repo = f"user/skips-{is_image}"
-    assert client(command("push", tmp_path / "run", repo))[0] == 0
-    card, picture = hub.repos[repo]["README.md"].decode(), f"plots/kept_{'patches' if is_image else 'words'}.png"
-    assert (model_type(hub, repo), picture in hub.repos[repo]) == ("vit" if is_image else "bert", True)
-    assert f"({picture})" in card
-    assert f"| Test, with no token skipped | {results['run']['examples']['test']} |" in card
+def test_the_readmes_commands_train_and_push_models_that_load_back_whole(hub, client, tmp_path, monkeypatch):
+    """Folders stand in for the recipes' models and data sets, since a folder wins over the Hub."""
+    monkeypatch.chdir(tmp_path)
+    text_model, image_model = (read_recipe(name)["model_name_or_path"] for name in ("imdb-minilm", "cifar10-vit-tiny"))
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "secret", "dull", "moving"]
+    tf.BertTokenizer({word: index for index, word in enumerate(words)}).save_pretrained(text_model)
+    tf.BertModel(tf.BertConfig(**TINY_BERT | {"num_hidden_layers": 3})).save_pretrained(text_model)
+    tf.ViTImageProcessor(size={"height": 8, "width": 8}).save_pretrained(image_model)
+    sizes = TINY_BERT | {"num_hidden_layers": 4, "image_size": 8, "patch_size": 1}
+    tf.ViTModel(tf.ViTConfig(**sizes)).save_pretrained(image_model)
+    texts = ["secret " * (150 + index) + words[6 + index % 2] for index in range(60)]
+    Dataset.from_dict({"text": texts, "label": [0, 1] * 30}).to_parquet("stanfordnlp/imdb/train.parquet")
+    images = [Image.new("RGB", (8, 8), (index, 200 * (index % 2), 0)) for index in range(60)]
+    Dataset.from_dict({"img": images, "label": [0, 1] * 30}).to_parquet("uoft-cs/cifar10/train.parquet")
 
-    stock, whole = re.findall(r"```python\n(.*?)```", card, re.DOTALL)
-    look = "result = [hd.skipping.networks_of(model).skips, model.classifier.dropaut.scaled, type(model).__name__[:7]]"
-    assert client(f"{stock}\n{whole}\n{stock.splitlines()[-1]}\n{look}")[0] == [True, True, "DropAut"]
+    readme = (ROOT / "README.md").read_text(encoding="utf-8").replace("your-name/", "user/")
+    *launches, push = map(shlex.split, re.search(r"```sh\n(.*?)```", readme, re.DOTALL)[1].splitlines())
+    assert [cli("train", *words[words.index("hf_dropaut.train") + 1 :]) for words in launches] == [0, 0]
+    assert client(command("push", tmp_path / push[2], push[3]))[0] == 0
+    assert client(command("push", tmp_path / "runs/cifar10", "user/cifar10"))[0] == 0
+    look = "result = [hd.skipping.networks_of(model).skips, model.classifier.dropaut.scaled]"
+    assert client(re.search(r"```python\n(.*?)```", readme, re.DOTALL)[1] + look)[0] == [True, True]
+
+    for repo, saved_type, picture in [("user/imdb", "bert", "words"), ("user/cifar10", "vit", "patches")]:
+        card, picture = hub.repos[repo]["README.md"].decode(), f"plots/kept_{picture}.png"
+        assert (model_type(hub, repo), picture in hub.repos[repo]) == (saved_type, True)
+        assert f"({picture})" in card
+        assert "| Test, with no token skipped | 6 |" in card
+        stock, whole = re.findall(r"```python\n(.*?)```", card, re.DOTALL)
+        assert client(f"{stock}\n{whole}\n{stock.splitlines()[-1]}\n{look}")[0] == [True, True]
 
 
 def test_push_to_hub_on_the_model(hub, client, text_run):
