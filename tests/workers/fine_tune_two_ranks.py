@@ -1,4 +1,4 @@
-"""Two processes fine-tune with a head start and with an averaged adapter, and stay alike."""
+"""Two processes fine-tune with a head start, an averaged adapter and token skipping, and stay alike."""
 
 import sys
 from pathlib import Path
@@ -8,11 +8,14 @@ from torch import distributed
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
-from tiny_trainer import adapter_trainer, steered, topical_trainer
+import hf_dropaut as hd
+from hf_dropaut.skipping import networks_of
+from tiny_trainer import adapter_trainer, steered, topical_trainer, trainer_of
+from zoo import build
 
 
 def assert_alike(model):
-    weights = torch.cat([parameter.detach().flatten() for parameter in model.parameters()])
+    weights = torch.cat([parameter.detach().flatten() for parameter in (*model.parameters(), *model.buffers())])
     gathered = [torch.empty_like(weights) for _ in range(2)]
     distributed.all_gather(gathered, weights)
     assert torch.equal(*gathered)
@@ -34,4 +37,12 @@ for parameter in trainer.model.parameters() if distributed.get_rank() else ():
     parameter.data.zero_()
 assert steered(trainer).results["dropout"].plan == "pretrained"
 assert_alike(trainer.model)
+
+torch.manual_seed(0)
+texts = [{"input_ids": torch.randint(5, 50, (60,)), "labels": index % 2} for index in range(80)]
+model = hd.patch_model(build("bert", num_hidden_layers=3, max_position_embeddings=64), skip_tokens=0.2)
+parts = {"train_dataset": texts[:64], "eval_dataset": texts[64:]}
+assert steered(trainer_of(sys.argv[1], model, parts=parts, max_steps=10, use_cpu=True)).results["skipping"].skipped > 0
+assert networks_of(model).weight.any()
+assert_alike(model)
 distributed.destroy_process_group()

@@ -1,8 +1,8 @@
-# Fine-tune timm's ViT-tiny on a part of CIFAR-10, resized to 224 pixels. Sized for one core and half an hour.
+# Fine-tune timm's ViT-tiny on a part of CIFAR-10, resized to 224 pixels. Sized for a CPU.
 model_name_or_path: timm/vit_tiny_patch16_224.augreg_in21k_ft_in1k
 dataset_name: uoft-cs/cifar10
-max_train_samples: 10000
-max_eval_samples: 1000
+max_train_samples: 6400
+max_eval_samples: 500
 num_train_epochs: 1
 per_device_train_batch_size: 16
 learning_rate: 1.0e-4
