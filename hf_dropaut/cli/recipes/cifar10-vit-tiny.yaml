@@ -3,6 +3,7 @@ model_name_or_path: timm/vit_tiny_patch16_224.augreg_in21k_ft_in1k
 dataset_name: uoft-cs/cifar10
 max_train_samples: 6400
 max_eval_samples: 500
+max_test_samples: 10000
 num_train_epochs: 1
 per_device_train_batch_size: 16
 learning_rate: 1.0e-4

@@ -4,6 +4,7 @@ dataset_name: stanfordnlp/imdb
 max_length: 256
 max_train_samples: 4800
 max_eval_samples: 500
+max_test_samples: 25000
 num_train_epochs: 1
 per_device_train_batch_size: 8
 learning_rate: 1.0e-4
