@@ -33,8 +33,12 @@ def choose_held_out(trainer: Trainer, held_out: Any) -> tuple[Any, int]:
     parts = _named_parts(dataset)
     if not parts or not all(map(_has_examples, parts.values())):
         raise DropAutError(f"{name} must be a data set in the form of the training set, with one example or more.")
-    if held_out is not None:
-        parts = _named_parts(_as_evaluated(trainer, dataset))
+    has_named_sets = isinstance(dataset, Mapping) and isinstance(trainer.train_dataset, Mapping)
+    named_sets: Any = type(trainer.train_dataset)
+    if held_out is not None and has_named_sets:
+        parts = dict(_as_evaluated(trainer, named_sets(parts)))
+    elif held_out is not None:
+        parts = {key: _as_evaluated(trainer, part) for key, part in parts.items()}
 
     unseen = {}
     copies = 0
@@ -47,8 +51,8 @@ def choose_held_out(trainer: Trainer, held_out: Any) -> tuple[Any, int]:
             refusals.append(refusal)
     if not unseen:
         raise refusals[0]
-    if isinstance(dataset, Mapping) and isinstance(trainer.train_dataset, Mapping):
-        return type(trainer.train_dataset)(unseen), copies  # type: ignore[call-arg]
+    if has_named_sets:
+        return named_sets(unseen), copies
     if len(unseen) > 1:
         raise DropAutError(
             f"{name} holds several data sets: {', '.join(unseen)}. Pass one as held_out=, not the test set."

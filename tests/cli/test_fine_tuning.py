@@ -42,7 +42,7 @@ def test_a_trainer_reports_the_same_methods(tmp_path, flags):
     steering = steered(topical_trainer(tmp_path, parts={"eval_dataset": topical_rows(96, 1)}))
     assert list(results["methods"]) == list(steering.results) == ["dropout", "head_start", "calibration"]
     assert results["dropout"]["plan"] == steering.results["dropout"].plan == "pretrained"
-    assert results["methods"]["head_start"] == str(steering.results["head_start"])
+    assert results["head_start"]["reason"] is steering.results["head_start"].reason is None
     card = (tmp_path / "run/README.md").read_text()
     assert "guided the dropout" not in card
     assert "dropout came from" not in card

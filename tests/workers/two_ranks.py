@@ -36,7 +36,7 @@ def refusal(action):
 
 
 def train_patched_inside(wrapper):
-    model = hd.patch_model(wrapper.module, variant="dropaut").train()
+    model = hd.patch_model(wrapper.module, variant="dropaut", rate=0.1).train()
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
     steering = hd.steer(model, held_out=[1.0], loss_fn=lambda _, loss: loss, total_steps=20)
     for _ in range(16):

@@ -26,7 +26,7 @@ def check_networks_learn(layers: Iterable[LevelDropout]) -> None:
 
     Nothing leads from a model to its optimiser or to DDP, so in a user's loop this shows only after some steps.
     """
-    found = (getattr(layer, "bias", None) for layer in layers if layer.rate > 0)  # at rate 0 it is idle
+    found = (getattr(layer, "bias", None) for layer in layers)
     biases = [bias for bias in found if type(bias) is nn.Parameter and bias.requires_grad]  # not sharded ones
     if not biases:
         return

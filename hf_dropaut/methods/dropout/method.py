@@ -54,7 +54,8 @@ class Dropout(Method):
         self._reads_held_out = run.held_out is not None and self._schedule is None and self.options.steer_dropout
         self._watcher: RepeatWatcher | None = None
         self._unread: list[Tensor] = []  # this process's losses, still on the device
-        self._steps_here = 0  # since it began or resumed
+        self._has_stepped = False  # since it began or resumed
+        self._steps_with_networks = 0
         self._held_out_batches = 0
         self._was_in_training_mode = False
         self._kept_step: int | None = None
@@ -70,17 +71,19 @@ class Dropout(Method):
 
     def step(self, step: int, loss: Tensor | None) -> None:
         controller = self.controller
-        self._steps_here += 1
         if loss is not None:
             self._unread.append(loss)
         if self._watcher:
             self._watcher.end_step(step)
-        if self._steps_here == 1:
+        if not self._has_stepped:
+            self._has_stepped = True
             self.dial.follow_the_model(controller.strength)
         if not self._was_in_training_mode:
             self._was_in_training_mode = not self.dial.is_in_eval_mode
-        if self._steps_here == _CHECKED_STEP:
-            check_networks_learn(self.dial.layers)
+        if self._busy_networks:
+            self._steps_with_networks += 1
+            if self._steps_with_networks == _CHECKED_STEP:
+                check_networks_learn(self._busy_networks)
         if step == 1 and controller.is_steering and not controller.strength:
             opening = self._held_out_loss()
             controller.opening_held_out = opening if opening is not None and is_usable(opening) else None
@@ -164,6 +167,8 @@ class Dropout(Method):
         """Bring the model's rates and the watch for repeats in line with the controller."""
         controller = self.controller
         self.dial.set_strength(controller.strength)
+        with_networks = (layer for layer in self.dial.layers if getattr(layer, "has_network", False))
+        self._busy_networks = [layer for layer in with_networks if layer.rate > 0]  # at rate 0 a network is idle
         if not (controller.is_steering and controller.steps_per_pass is None and self._reads_held_out):
             self._stop_watching()
         elif self._watcher is None:
