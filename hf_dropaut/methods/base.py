@@ -48,7 +48,7 @@ class Method(Protocol):
     """One thing that is done to a run. A subclass overrides the hooks that it needs. All processes call each hook."""
 
     name: ClassVar[str]  # its key in results.json
-    options: Options
+    options: Options = Options()
 
     def __init__(self, options: Options) -> None:
         """Refuse options that make no sense."""
