@@ -113,7 +113,7 @@ def test_the_readmes_commands_train_and_push_models_that_load_back_whole(hub, cl
     images = [Image.new("RGB", (8, 8), (index, 200 * (index % 2), 0)) for index in range(60)]
     Dataset.from_dict({"img": images, "label": [0, 1] * 30}).to_parquet("uoft-cs/cifar10/train.parquet")
 
-    readme = (ROOT / "README.md").read_text(encoding="utf-8").replace("your-name/", "user/")
+    readme = (ROOT / "README.md").read_text(encoding="utf-8").replace("your-name/", "user/").replace("\\\n", "")
     *launches, push = map(shlex.split, re.search(r"```sh\n(.*?)```", readme, re.DOTALL)[1].splitlines())
     assert [cli("train", *words[words.index("hf_dropaut.train") + 1 :]) for words in launches] == [0, 0]
     assert client(command("push", tmp_path / push[2], push[3]))[0] == 0
