@@ -122,7 +122,8 @@ def test_the_grid_stays_for_those_who_read_it():
 
 def test_a_models_own_stochastic_depth_is_replaced_and_comes_back():
     model = hd.patch_model(build("swin", drop_path_rate=0.3))
-    assert hd.drop_rates(model)["blocks.2.mlp.path"] == pytest.approx(0.3)
+    assert hd.drop_rates(model)["blocks.2.attention.path"] == pytest.approx(0.3)
+    assert hd.drop_rates(model)["blocks.2.mlp.path"] == 0  # Swin drops only its attention branch
     own = [[m.drop_prob for m in one.modules() if hasattr(m, "drop_prob")] for one in (model, hd.export_plain(model))]
     assert (max(own[0]), max(own[1])) == pytest.approx((0, 0.3))
 

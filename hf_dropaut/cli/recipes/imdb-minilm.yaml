@@ -1,6 +1,7 @@
 # Fine-tune a six-layer BERT on a part of IMDb. Sized for a CPU.
 model_name_or_path: sentence-transformers/all-MiniLM-L6-v2
 dataset_name: stanfordnlp/imdb
+clean_text: true
 max_length: 256
 max_train_samples: 4800
 max_eval_samples: 500
