@@ -8,7 +8,7 @@ import torch
 from transformers import logging
 
 # Below this share of a head's classes, and with most of the data's being new, the names agree by chance, as a few of
-# CIFAR-100's do with ImageNet's. A new head can then get a head start, which one with trained rows cannot.
+# CIFAR-100's do with ImageNet's. The whole head is then new.
 _BY_CHANCE = 0.1
 
 

@@ -58,7 +58,6 @@ _FREE_ON_RESUME = (
     "mc_samples",
     "hub_dataset_id",
     "license",
-    *("header", "sheet", "txt_format", "text_column", "label_column"),  # the digest of the data checks what they give
 )
 
 
