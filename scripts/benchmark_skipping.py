@@ -7,8 +7,8 @@ A run is named TASK:METHOD:SEED. The methods are:
     skip             patch_model(skip_tokens=True) under steer
     ends-stock       steer(skip_tokens=True) on a stock model
     fit              fit_skipping on the stock run; "skip=0.3" and "fit=0.3" ask for a share
-    random=0.5       "fit=0.5" with a random choice of tokens
-    attended=0.5     "fit=0.5" with the most attended tokens
+    random=0.5       "skip=0.5" with a random choice of tokens; "fit-random=0.5" is the same for "fit=0.5"
+    attended=0.5     "skip=0.5" with the most attended tokens; "fit-attended=0.5" likewise
     steps=400        a shorter stock run
     size=128         a stock run on shorter texts or smaller images
     patch-drop=0.3   a stock run with timm's patch dropout
@@ -33,7 +33,7 @@ from skipping_tasks import TASKS, Data, Task, in_bf16, new_model, predict, train
 FOLDER = Path(__file__).parent.parent / "benchmarks" / "skipping"
 KEY = ("task", "method", "seed")
 COLUMNS = (*KEY, "rows", "accuracy", "on_all_tokens", "skipped", "skipped_in_training", "agreement", "way")
-CHOOSERS = {"fit": None, "random": choose_at_random, "attended": choose_the_most_attended}
+CHOOSERS = {"random": choose_at_random, "attended": choose_the_most_attended}
 Figures = dict[str, Any]
 
 
@@ -43,18 +43,16 @@ def stock_run(task: Task, data: Data, seed: int, weights: Path, patch_drop: floa
         load_model(model, weights)
     elif task.steps:
         if patch_drop:
-            model.set_submodule("timm_model.patch_drop", PatchDropout(patch_drop))
+            model.set_submodule("timm_model.patch_drop", PatchDropout(patch_drop))  # as patch_drop_rate does
         train(model, task, data.training_batches(seed), lambda loss: None)
         save_model(model, str(weights))
     return model
 
 
-def skipping_run(task: Task, data: Data, seed: int, share: bool | float, *, keeps: bool) -> tuple[nn.Module, Figures]:
-    model = new_model(task, seed)
+def skipping_run(model: nn.Module, data: Data, seed: int, share: bool | float, *, keeps: bool) -> Figures:
     held_out = list(data.batches(data.validation))
-    result = train_skipping(model, task, data.training_batches(seed), held_out, share, keeps_networks=keeps)
-    print(result, flush=True)
-    return model, {"skipped": result.skipped, "skipped_in_training": result.skipped_in_training}
+    result = train_skipping(model, data.task, data.training_batches(seed), held_out, share, keeps_networks=keeps)
+    return {"skipped": result.skipped, "skipped_in_training": result.skipped_in_training}
 
 
 def fitted_run(model: nn.Module, data: Data, share: bool | float) -> Figures:
@@ -65,7 +63,7 @@ def fitted_run(model: nn.Module, data: Data, share: bool | float) -> Figures:
 
 def accuracy(model: nn.Module, data: Data, rows: list[Any]) -> float:
     by_length = sorted(rows, key=lambda row: len(row.get("text", "")))  # which saves padding
-    logits, labels = predict(model, data.batches(by_length, 16))
+    logits, labels = predict(model, data.batches(by_length, 50))
     return 100 * float((logits.argmax(1) == labels).double().mean())
 
 
@@ -73,23 +71,25 @@ def measure(name: str, method: str, seed: int, args: argparse.Namespace) -> Figu
     kind, _, value = method.partition("=")
     changes: dict[str, Any] = {kind: int(value)} if kind in ("steps", "size") else {}
     task = replace(TASKS[name], **changes)
-    data = Data(task, args.data)
+    data = Data(task, args.data, tuning=args.tune)
     share = float(value) if value else True
     figures: Figures = {}
-    if kind in ("skip", "ends-stock"):
-        model, figures = skipping_run(task, data, seed, share, keeps=kind == "skip")
+    is_trained_skipping, is_fitted = kind in ("skip", "ends-stock", *CHOOSERS), kind.startswith("fit")
+    if is_trained_skipping:
+        model = new_model(task, seed)
     else:
-        weights = args.weights / f"{name}-{'stock' if kind in CHOOSERS else method}-{seed}.safetensors"
+        weights = args.weights / f"{name}-{'stock' if is_fitted else method}-{seed}.safetensors"
         model = stock_run(task, data, seed, weights, float(value) if kind == "patch-drop" else 0.0)
-    if kind in CHOOSERS:
-        if choose := CHOOSERS[kind]:
-            choose(model)
+    if choose := CHOOSERS.get(kind.removeprefix("fit-")):
+        choose(model, share)
+    if is_trained_skipping:
+        figures = skipping_run(model, data, seed, share, keeps=kind != "ends-stock")
+    elif is_fitted:
         figures = fitted_run(model, data, share)
-    rows = data.validation if args.tune else data.test[: args.test_rows]
-    figures |= {"rows": len(rows), "accuracy": accuracy(model, data, rows)}
+    figures |= {"rows": len(data.test), "accuracy": accuracy(model, data, data.test)}
     if kind == "skip" and figures["skipped"]:
         with hd.all_tokens(model):
-            figures["on_all_tokens"] = accuracy(model, data, rows)
+            figures["on_all_tokens"] = accuracy(model, data, data.test)
     return {name: round(value, 3) if isinstance(value, float) else value for name, value in figures.items()}
 
 
@@ -98,8 +98,7 @@ def main() -> None:
     parser.add_argument("runs", nargs="+", help=f"TASK:METHOD:SEED, with a task of {', '.join(TASKS)}")
     parser.add_argument("--data", type=Path, required=True, help="a folder with a subfolder for each data set")
     parser.add_argument("--weights", type=Path, required=True, help="a folder for the stock runs' weights")
-    parser.add_argument("--tune", action="store_true", help="score the validation rows")
-    parser.add_argument("--test_rows", type=int, default=4000)
+    parser.add_argument("--tune", action="store_true", help="score rows that are held out of the training set")
     parser.add_argument("--output_dir", type=Path, default=FOLDER)
     args = parser.parse_args()
     torch.set_flush_denormal(True)
@@ -110,9 +109,9 @@ def main() -> None:
         name, method, seed = key = run.split(":")
         if table.exists() and key in [row[: len(KEY)] for row in csv.reader(table.read_text().splitlines())]:
             continue
-        start = time.process_time()
+        start = time.monotonic()
         row = dict(zip(KEY, key, strict=True)) | measure(name, method, int(seed), args)
-        print(row, f"{time.process_time() - start:.0f} s", flush=True)
+        print(row, f"{time.monotonic() - start:.0f} s", flush=True)
         with table.open("a", newline="") as file:
             writer = csv.DictWriter(file, COLUMNS, lineterminator="\n")
             if not file.tell():

@@ -9,11 +9,11 @@ from hf_dropaut.patching.patch import add_skipping
 from hf_dropaut.sites.encoders import encoders_in
 
 
-def choose_at_random(model: Any) -> None:
-    add_skipping(model, True).register_forward_hook(lambda networks, args, scores: torch.rand_like(scores))
+def choose_at_random(model: Any, share: bool | float) -> None:
+    add_skipping(model, share).register_forward_hook(lambda networks, args, scores: torch.rand_like(scores))
 
 
-def choose_the_most_attended(model: Any) -> None:
+def choose_the_most_attended(model: Any, share: bool | float) -> None:
     """By the first token's attention in the block before, averaged over its heads (as EViT does, Liang et al. 2022)."""
     encoder = encoders_in(model)[0]
     latest: dict[str, Tensor] = {}
@@ -30,4 +30,4 @@ def choose_the_most_attended(model: Any) -> None:
         products = torch.einsum("bhd,bthd->bht", queries[:, 0], keys) / keys.shape[-1] ** 0.5
         return products.float().log_softmax(-1).logsumexp(1)
 
-    add_skipping(model, True).register_forward_hook(attention)
+    add_skipping(model, share).register_forward_hook(attention)

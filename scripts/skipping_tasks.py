@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from torch.nn.functional import interpolate
 
 import hf_dropaut as hd
+from timing import DEVICE
 
 Batch = dict[str, Tensor]
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
@@ -49,33 +50,37 @@ TASKS = {
     "banking77": Task("banking77", MINILM, 77, 256, 16, 3e-4),
     "sst5": Task("sst5", MINILM, 5, 256, 16, 1e-4),
     "imdb-distilbert": Task("imdb", "distilbert/distilbert-base-uncased-finetuned-sst-2-english", 2, 256, 8, 0, 0),
-    "imdb-bert": Task("imdb", "google-bert/bert-base-uncased", 2, 256, 8, 3e-5, 150),
+    "imdb-bert": Task("imdb", "google-bert/bert-base-uncased", 2, 256, 8, 3e-5),
 }
 
 
-def new_model(task: Task, seed: int) -> nn.Module:
-    """Attention has no dropout. With it a CPU cannot fuse attention, which would flatter shorter rows."""
+def new_model(task: Task, seed: int, **changes: Any) -> nn.Module:
+    """`changes` are to its config."""
     tf.set_seed(seed)
-    if not task.has_images:
-        config = tf.AutoConfig.from_pretrained(task.model, num_labels=task.classes, attention_probs_dropout_prob=0.0)
-        return tf.AutoModelForSequenceClassification.from_pretrained(task.model, config=config)
-    model = tf.AutoModelForImageClassification.from_pretrained(
-        task.model, num_labels=task.classes, ignore_mismatched_sizes=True
-    )
+    auto = tf.AutoModelForImageClassification if task.has_images else tf.AutoModelForSequenceClassification
+    config = tf.AutoConfig.from_pretrained(task.model, num_labels=task.classes, **changes)
+    model = auto.from_pretrained(task.model, config=config, ignore_mismatched_sizes=True)
     if hasattr(model, "timm_model"):
         model.timm_model.set_input_size((task.size, task.size))  # resamples the positions
-    return model
+    return model.to(DEVICE)
 
 
 class Data:
-    """A task's rows. The validation and test rows are the same for all seeds, and a seed orders the others."""
+    """A task's rows. The validation and test rows are the same for all seeds, and a seed orders the others.
 
-    def __init__(self, task: Task, folder: Path) -> None:
+    When `tuning`, the test rows are the validation rows and as many further training rows as the task can spare.
+    """
+
+    def __init__(self, task: Task, folder: Path, *, tuning: bool = False) -> None:
         self.task = task
         self.tokenizer = None if task.has_images else tf.AutoTokenizer.from_pretrained(task.model)
         rows = _read(folder / task.data, "train")
         self.validation, self.train = rows[:VALIDATION_ROWS], rows[VALIDATION_ROWS:]
-        self.test = _read(folder / task.data, "test")[:TEST_ROWS]
+        if tuning:
+            self.test = rows[:TEST_ROWS] if len(rows) > 4 * TEST_ROWS else self.validation
+            self.train = rows[len(self.test) :]
+        else:
+            self.test = _read(folder / task.data, "test")[:TEST_ROWS]
 
     def training_batches(self, seed: int) -> Iterator[Batch]:
         order = random.Random(seed)
@@ -89,12 +94,12 @@ class Data:
             yield self._collate(rows[start : start + size])
 
     def _collate(self, rows: list[dict[str, Any]]) -> Batch:
-        labels = torch.tensor([row.get("label", row.get("fine_label")) for row in rows])
+        labels = _on_device(torch.tensor([row.get("label", row.get("fine_label")) for row in rows]))
         if self.tokenizer:
             texts = [row["text"] for row in rows]
             encoded = self.tokenizer(texts, truncation=True, max_length=self.task.size, padding=True)
-            return {**encoded.convert_to_tensors("pt"), "labels": labels}
-        images = torch.stack([_pixels(row["img"]["bytes"]) for row in rows])
+            return {name: _on_device(torch.tensor(values)) for name, values in encoded.items()} | {"labels": labels}
+        images = _on_device(torch.stack([_pixels(row["img"]["bytes"]) for row in rows]))
         return {"pixel_values": interpolate(images / 127.5 - 1, self.task.size, mode="bilinear"), "labels": labels}
 
 
@@ -114,8 +119,12 @@ def _pixels(file: bytes) -> Tensor:
     return pixels.view(image.height, image.width, 3).permute(2, 0, 1)
 
 
+def _on_device(values: Tensor) -> Tensor:
+    return values.to(DEVICE, non_blocking=True)
+
+
 def in_bf16() -> torch.autocast:
-    return torch.autocast("cpu", torch.bfloat16)
+    return torch.autocast(DEVICE.type, torch.bfloat16)
 
 
 def train(model: nn.Module, task: Task, batches: Iterator[Batch], after_step: Callable[[Tensor], Any]) -> None:

@@ -20,8 +20,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from hf_dropaut.patching.patch import add_skipping
-from skipping_tasks import TASKS, Batch, Data, Task, new_model, predict, train, train_skipping
-from timing import Pause, print_row, ratios, taking_turns
+from skipping_tasks import TASKS, Batch, Data, Task, new_model, train, train_skipping
+from timing import DEVICE, Pause, print_row, ratios, taking_turns
 
 BASE_TASKS = {
     "bert-base": replace(TASKS["imdb-bert"], size=512),
@@ -46,6 +46,12 @@ class PeakMemory(TorchDispatchMode):
         return output
 
 
+def timed_model(task: Task) -> nn.Module:
+    """On a CPU attention has no dropout. With it a CPU cannot fuse attention, which would flatter shorter rows."""
+    is_unfused = DEVICE.type == "cpu" and not task.has_images
+    return new_model(task, 0, attention_probs_dropout_prob=0.0) if is_unfused else new_model(task, 0)
+
+
 def skipping_copy(model: nn.Module, share: float | None) -> nn.Module:
     """With the setting of the default, or with the one that a default which was lowered to `share` has."""
     model = copy.deepcopy(model)
@@ -57,18 +63,18 @@ def skipping_copy(model: nn.Module, share: float | None) -> nn.Module:
 
 def serve(model: nn.Module, batches: list[Batch], pause: Pause) -> None:
     for batch in batches:
-        predict(model, iter([batch]))
+        with torch.inference_mode():
+            model(**batch)
         pause()
 
 
 def time_serving(name: str, task: Task, data: Data, args: argparse.Namespace) -> None:
-    stock = new_model(task, 0)
+    stock = timed_model(task).to(torch.bfloat16).eval()
     models = [stock, *(skipping_copy(stock, share) for share in args.shares)]
-    for size in args.batch_sizes:
-        batches = list(data.batches(data.test[: max(size, args.rows)], size))
+    for size in args.batch_sizes or [1, 32]:
+        batches = list(data.batches(data.test[: args.batches * size], size))
         jobs = [partial(serve, model, batches) for model in models]
-        for model in models:
-            predict(model, data.batches(data.test[:2], size))
+        taking_turns(jobs)  # in which kernels are chosen for each shape
         print_row(name, f"serving, batches of {size}", *ratios([taking_turns(jobs) for _ in range(args.rounds)]))
 
 
@@ -76,17 +82,18 @@ def training_jobs(task: Task, data: Data) -> Iterator[Any]:
     """A stock run, one that keeps its networks, and one that ends stock."""
     batches = list(itertools.islice(data.training_batches(0), task.steps))
     held_out = list(data.batches(data.validation[: len(batches) * task.batch_size // 20 + task.batch_size]))
-    stock = new_model(task, 0)
+    stock = timed_model(task)
     yield lambda pause: train(stock, task, iter(batches), lambda loss: pause())
     for keeps in (True, False):
-        run = partial(train_skipping, new_model(task, 0), task, iter(batches), held_out, True, keeps_networks=keeps)
+        run = partial(train_skipping, timed_model(task), task, iter(batches), held_out, True, keeps_networks=keeps)
         yield lambda pause, run=run: run(pause=pause)
 
 
 def time_training(name: str, task: Task, data: Data, args: argparse.Namespace) -> None:
-    task = replace(task, steps=args.steps)
-    rounds = [taking_turns(list(training_jobs(task, data))) for _ in range(args.rounds)]
-    print_row(name, f"training, {args.steps} steps", *ratios(rounds))
+    for size in args.batch_sizes or [task.batch_size]:
+        data.task = sized = replace(task, steps=args.steps, batch_size=size)
+        rounds = [taking_turns(list(training_jobs(sized, data))) for _ in range(args.rounds)]
+        print_row(name, f"training, {args.steps} steps of {size}", *ratios(rounds))
 
 
 def measure_memory(name: str, task: Task, data: Data, args: argparse.Namespace) -> None:
@@ -106,8 +113,8 @@ def main() -> None:
     parser.add_argument("tasks", nargs="+", choices=tasks)
     parser.add_argument("--data", type=Path, required=True, help="a folder with a subfolder for each data set")
     parser.add_argument("--shares", nargs="+", type=float, default=[None], help="to serve with, not the default")
-    parser.add_argument("--batch_sizes", nargs="+", type=int, default=[1, 32], help="to serve with")
-    parser.add_argument("--rows", type=int, default=64, help="to serve")
+    parser.add_argument("--batch_sizes", nargs="+", type=int, help="1 and 32 to serve, and the task's own to train")
+    parser.add_argument("--batches", type=int, default=4, help="to serve")
     parser.add_argument("--steps", type=int, default=40, help="to train")
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()

@@ -1,7 +1,10 @@
 """What differs between devices. The first tests run on whichever is there, and the others on a stand-in for a GPU."""
 
+import copy
+
 import pytest
 import torch
+from accelerate.utils import recursively_apply
 from torch import distributed, nn
 
 import hf_dropaut as hd
@@ -10,7 +13,10 @@ from helpers import IMAGE_FLAGS, train
 from hf_dropaut import processes
 from hf_dropaut.layers import LevelDropout, build_layer
 from hf_dropaut.layers.kinds import KINDS
+from hf_dropaut.skipping import networks_of
+from hf_dropaut.skipping.plan import WAYS
 from other_device import OtherDevice
+from skipping_models import rows_of, skipping, stock
 from tiny import tiny_model
 from tiny_trainer import rows, steered, trainer_of
 from zoo import batch_of, build, loss_of
@@ -151,3 +157,40 @@ def test_the_held_out_loss_is_the_same_under_context_parallelism(tmp_path):
         return steered(trainer).history[0].held_out_loss
 
     assert held_out_loss(2) == pytest.approx(held_out_loss(1))
+
+
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("name", ["bert", "modernbert", "vit", "timm-vit"])
+def test_a_model_that_skips_tokens_gives_the_cpus_answers_and_gradients(device, name, way):
+    model, batch = skipping(stock(name), way).double(), rows_of(name)
+    batch = recursively_apply(lambda values: values.double() if values.is_floating_point() else values, batch)
+    moved = copy.deepcopy(model).to(device)
+    results = []
+    for one in (model, moved):
+        (loss := loss_of(one, batch)).backward()
+        results.append([loss, *(parameter.grad for parameter in one.parameters())])
+    torch.testing.assert_close(*results, check_device=False, atol=1e-4, rtol=1e-3)
+
+
+@pytest.mark.parametrize("precision", PRECISIONS)
+def test_trainer_teaches_skipping_in_mixed_precision(tmp_path, device, precision):
+    model, batch = hd.patch_model(stock("bert"), skip_tokens=0.3), rows_of("bert", (60, 90, 75, 100))
+    examples = [{key: values[row] for key, values in batch.items()} for row in range(4)]
+    parts = {"train_dataset": examples[:3] * 4, "eval_dataset": examples[3:]}
+    options = {precision: True, "use_cpu": device.type == "cpu", "max_steps": 12}
+    result = steered(trainer_of(tmp_path, model, parts=parts, **options)).results["skipping"]
+    assert result.skipped == pytest.approx(0.3, abs=0.05)
+    assert networks_of(model).weight.abs().amax(1).min() > 0
+
+
+@needs_gpu
+@pytest.mark.parametrize("way", WAYS)
+def test_skipping_tokens_never_makes_cuda_wait(way):
+    model = skipping(stock("timm-vit"), way).cuda()
+    pixels = rows_of("timm-vit")[0].cuda()
+    assert networks_of(model).skips
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        model(pixels).sum().backward()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")

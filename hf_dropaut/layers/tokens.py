@@ -107,7 +107,7 @@ def best_slots(scores: Tensor, kept: Kept, prefix_tokens: int, width: int) -> Te
 def most_alike(x: Tensor, kept: Kept, chosen: Tensor, can_host: Tensor) -> Tensor:
     """(batch, old slots): for each, the new slot that can host it and is nearest by the cosine of centred states."""
     mean = (x * kept.sizes[..., None]).sum(1, keepdim=True) / kept.sizes.sum(1).clamp(min=1)[:, None, None]
-    centred = x - mean
+    centred = x - mean.to(x.dtype)
     likeness = centred @ normalize(take(centred, chosen), dim=-1).mT
     return likeness.masked_fill(~can_host[:, None], -torch.inf).argmax(-1)
 

@@ -10,12 +10,16 @@ from .modules import lookup
 
 @dataclass(frozen=True)
 class Layout:
-    """Paths in a backbone. `last_norm` follows the blocks, and heads read the first `prefix_tokens` by position."""
+    """Paths in a backbone. `last_norm` follows the blocks, and heads read the first `prefix_tokens` by position.
+
+    With `has_windows`, some blocks let a token see only those near it.
+    """
 
     blocks: str
     last_norm: str | None = None
     prefix_tokens: int = 1
     reads_text: bool = False
+    has_windows: bool = False
 
 
 ATTENTIONS = ("sdpa", "eager")  # the others take no additive mask
@@ -24,7 +28,7 @@ LAYOUTS = {
     "transformers.RobertaModel": Layout("encoder.layer", reads_text=True),
     "transformers.XLMRobertaModel": Layout("encoder.layer", reads_text=True),
     "transformers.DistilBertModel": Layout("transformer.layer", reads_text=True),
-    "transformers.ModernBertModel": Layout("layers", "final_norm", reads_text=True),
+    "transformers.ModernBertModel": Layout("layers", "final_norm", reads_text=True, has_windows=True),
     "transformers.ViTModel": Layout("layers", "layernorm"),
     "transformers.DeiTModel": Layout("layers", "layernorm", prefix_tokens=2),
     "transformers.Dinov2Model": Layout("encoder.layer", "layernorm"),

@@ -31,12 +31,14 @@ class _Step:
         cut: The cut that is made before it.
         kept: The slots that it computes. None while those are all the tokens.
         lengthens: Whether its output gets the full length back.
+        masks_only_padding: Whether its mask says no more than the slots' sizes do.
     """
 
     arriving: Kept | None = None
     cut: Cut | None = None
     kept: Kept | None = None
     lengthens: bool = False
+    masks_only_padding: bool = False
 
 
 @dataclass
@@ -44,6 +46,7 @@ class _Pass:
     """One thread's way through the blocks. Unless the backbone's call allows otherwise, rows leave each block full."""
 
     stays_short: bool = False
+    masks_only_padding: bool = False
     next_index: int = 0
     kept: Kept | None = None
     step: _Step = field(default_factory=_Step)
@@ -84,11 +87,18 @@ class Shortener:
 
     def _before_backbone(self, backbone: nn.Module, args: Args, kwargs: Kwargs) -> None:
         if self.is_in_use:
-            self._start_pass(stays_short=not asks_for(backbone, kwargs, "output_hidden_states"))
+            stays_short = not asks_for(backbone, kwargs, "output_hidden_states")
+            self._start_pass(stays_short=stays_short, masks_only_padding=self._masks_only_padding(args, kwargs))
+
+    def _masks_only_padding(self, args: Args, kwargs: Kwargs) -> bool:
+        """Then one row of mask does for all queries, which spares each block a mask of tokens by tokens."""
+        layout = self.encoder.layout
+        mask = args[1] if len(args) > 1 else kwargs.get(self.mask_name)
+        return layout.reads_text and not layout.has_windows and isinstance(mask, Tensor) and mask.ndim == 2
 
     def _after_backbone(self, backbone: nn.Module, args: Args, output: Any) -> None:
         if self.is_in_use:
-            self._start_pass(stays_short=False)
+            self._start_pass(stays_short=False, masks_only_padding=False)
 
     def _before(self, index: int, block: nn.Module, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs] | None:
         return self._shorten(index, args, kwargs) if self.is_in_use else None
@@ -97,8 +107,8 @@ class Shortener:
         return self._lengthen(output) if self.is_in_use else None
 
     @torch.compiler.disable
-    def _start_pass(self, *, stays_short: bool) -> None:
-        self._passes[threading.get_ident()] = _Pass(stays_short)
+    def _start_pass(self, *, stays_short: bool, masks_only_padding: bool) -> None:
+        self._passes[threading.get_ident()] = _Pass(stays_short, masks_only_padding)
 
     @torch.compiler.disable
     def _shorten(self, index: int, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs] | None:
@@ -115,7 +125,7 @@ class Shortener:
         args, kwargs = _with_argument(args, kwargs, 0, "hidden_states", x)
         if index == self.depth:
             return args, kwargs
-        if (mask := step.kept.attention_mask(mask, x.dtype)) is not None:
+        if (mask := step.kept.attention_mask(None if step.masks_only_padding else mask, x.dtype)) is not None:
             args, kwargs = _with_argument(args, kwargs, 1, self.mask_name, mask.to(x.device))
         if tables := kwargs.get(_ROTARY_TABLES):
             rows = tuple(take(table.expand(len(x), -1, -1), step.kept.positions) for table in tables)
@@ -141,7 +151,8 @@ class Shortener:
         cut = self.cut(index, arriving.shorten(x) if arriving else x, lambda: before or Kept.whole(x, mask))
         current.kept = cut.kept if cut else before
         current.next_index = index + 1
-        return _Step(arriving, cut, current.kept, lengthens=index == self.last_index or not current.stays_short)
+        lengthens = index == self.last_index or not current.stays_short
+        return _Step(arriving, cut, current.kept, lengthens, current.masks_only_padding)
 
     def _recall(self, index: int, x: Tensor) -> _Step:
         step = self._steps.get(x.untyped_storage(), {}).get(index)
