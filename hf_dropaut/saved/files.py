@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
-from huggingface_hub import hf_hub_download
-from huggingface_hub.errors import EntryNotFoundError
+from huggingface_hub import hf_hub_download, try_to_load_from_cache
+from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 
 from ..errors import DropAutError, brief
 
@@ -37,3 +37,17 @@ def fetch(name: str, filename: str, **location: Any) -> Path | None:
             return Path(hf_hub_download(name, filename, **location))
         except EntryNotFoundError:
             return None
+
+
+def is_unknown(name: str, filename: str, **location: Any) -> bool:
+    """Whether nothing says if the model has this file: the Hub is out of reach, and the cache has no answer."""
+    if Path(name).is_dir():
+        return False
+    try:
+        hf_hub_download(name, filename, **location)
+    except LocalEntryNotFoundError:
+        path = PurePosixPath(location.get("subfolder") or "", filename)
+        return try_to_load_from_cache(name, str(path), location.get("cache_dir"), location.get("revision")) is None
+    except EntryNotFoundError:
+        pass
+    return False
