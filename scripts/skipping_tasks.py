@@ -54,9 +54,10 @@ TASKS = {
 }
 
 
-def new_model(task: Task, seed: int, **changes: Any) -> nn.Module:
-    """`changes` are to its config."""
+def new_model(task: Task, seed: int) -> nn.Module:
+    """On a CPU attention has no dropout. With it a CPU cannot fuse attention, which would flatter shorter rows."""
     tf.set_seed(seed)
+    changes = {"attention_probs_dropout_prob": 0.0} if DEVICE.type == "cpu" and not task.has_images else {}
     auto = tf.AutoModelForImageClassification if task.has_images else tf.AutoModelForSequenceClassification
     config = tf.AutoConfig.from_pretrained(task.model, num_labels=task.classes, **changes)
     model = auto.from_pretrained(task.model, config=config, ignore_mismatched_sizes=True)

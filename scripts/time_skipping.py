@@ -21,7 +21,7 @@ from torch.utils._pytree import tree_leaves
 
 from hf_dropaut.patching.patch import add_skipping
 from skipping_tasks import TASKS, Batch, Data, Task, new_model, train, train_skipping
-from timing import DEVICE, Pause, print_row, ratios, taking_turns
+from timing import Pause, print_row, ratios, taking_turns
 
 BASE_TASKS = {
     "bert-base": replace(TASKS["imdb-bert"], size=512),
@@ -46,12 +46,6 @@ class PeakMemory(TorchDispatchMode):
         return output
 
 
-def timed_model(task: Task) -> nn.Module:
-    """On a CPU attention has no dropout. With it a CPU cannot fuse attention, which would flatter shorter rows."""
-    is_unfused = DEVICE.type == "cpu" and not task.has_images
-    return new_model(task, 0, attention_probs_dropout_prob=0.0) if is_unfused else new_model(task, 0)
-
-
 def skipping_copy(model: nn.Module, share: float | None) -> nn.Module:
     """With the setting of the default, or with the one that a default which was lowered to `share` has."""
     model = copy.deepcopy(model)
@@ -69,7 +63,7 @@ def serve(model: nn.Module, batches: list[Batch], pause: Pause) -> None:
 
 
 def time_serving(name: str, task: Task, data: Data, args: argparse.Namespace) -> None:
-    stock = timed_model(task).to(torch.bfloat16).eval()
+    stock = new_model(task, 0).to(torch.bfloat16).eval()
     models = [stock, *(skipping_copy(stock, share) for share in args.shares)]
     for size in args.batch_sizes or [1, 32]:
         batches = list(data.batches(data.test[: args.batches * size], size))
@@ -82,10 +76,10 @@ def training_jobs(task: Task, data: Data) -> Iterator[Any]:
     """A stock run, one that keeps its networks, and one that ends stock."""
     batches = list(itertools.islice(data.training_batches(0), task.steps))
     held_out = list(data.batches(data.validation[: len(batches) * task.batch_size // 20 + task.batch_size]))
-    stock = timed_model(task)
+    stock = new_model(task, 0)
     yield lambda pause: train(stock, task, iter(batches), lambda loss: pause())
     for keeps in (True, False):
-        run = partial(train_skipping, timed_model(task), task, iter(batches), held_out, True, keeps_networks=keeps)
+        run = partial(train_skipping, new_model(task, 0), task, iter(batches), held_out, True, keeps_networks=keeps)
         yield lambda pause, run=run: run(pause=pause)
 
 
