@@ -50,7 +50,7 @@ TASKS = {
     "banking77": Task("banking77", MINILM, 77, 256, 16, 3e-4),
     "sst5": Task("sst5", MINILM, 5, 256, 16, 1e-4),
     "imdb-distilbert": Task("imdb", "distilbert/distilbert-base-uncased-finetuned-sst-2-english", 2, 256, 8, 0, 0),
-    "imdb-bert": Task("imdb", "google-bert/bert-base-uncased", 2, 256, 8, 3e-5),
+    "imdb-bert": Task("imdb", "google-bert/bert-base-uncased", 2, 256, 8, 3e-5, 150),
 }
 
 
