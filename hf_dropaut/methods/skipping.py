@@ -28,7 +28,9 @@ from ..skipping.trial import Trial
 from .base import Method, Options
 from .run import Run
 
-WARM_UP = 0.03  # of the run, on all tokens
+# Of the run, on all tokens. A text model needs longer to find the words that matter, which its networks then keep.
+TEXT_WARM_UP = 0.15
+IMAGE_WARM_UP = 0.03
 RAMP = 0.07  # of the run, over which skipping then grows
 FULL_STEP_EVERY = 10
 LAST_SHARE = 0.1  # of a run that leaves a stock model, which ends on all tokens
@@ -110,6 +112,7 @@ class SkipTokens(Method):
         self._skipper = own or attach_for_now(run.model, plan, self._cleanup)
         networks = self._skipper.networks
         self._plan = networks.plan = networks.plan.asking(self.options.skip_tokens)
+        self._warm_up = TEXT_WARM_UP if self._skipper.encoder.layout.reads_text else IMAGE_WARM_UP
         self._teacher = Teacher(self._skipper, self._cleanup)
         self._cleanup.callback(setattr, self._skipper, "in_training", None)
         self._lengths: list[int] = []
@@ -125,7 +128,7 @@ class SkipTokens(Method):
                 self._lengths += self._teacher.row_lengths()[:_MOST_LENGTHS]
             self._skipper.networks.to(device_of(self._run.model))
             self._teacher.teach()
-        if self._target is None and self._lengths and self._teacher.lessons >= WARM_UP * self._run.total_steps:
+        if self._target is None and self._lengths and self._teacher.lessons >= self._warm_up * self._run.total_steps:
             self._set_target()
         self._prepare_next_step()
 
@@ -188,9 +191,9 @@ class SkipTokens(Method):
     def _setting_of(self, step: int) -> Setting:
         progress = step / self._run.total_steps
         is_ending_stock = not self._result.keeps_networks and progress > 1 - LAST_SHARE
-        if self._target is None or progress <= WARM_UP or is_ending_stock or step % FULL_STEP_EVERY == 0:
+        if self._target is None or progress <= self._warm_up or is_ending_stock or step % FULL_STEP_EVERY == 0:
             return Setting()
-        return self._target.eased(min(1.0, (progress - WARM_UP) / RAMP))
+        return self._target.eased(min(1.0, (progress - self._warm_up) / RAMP))
 
     def _prepare_next_step(self) -> None:
         step = self._steps + 1

@@ -132,10 +132,11 @@ def test_a_lesson_is_the_same_under_accumulation_loss_scaling_and_checkpointing(
 
 def test_a_stock_model_skips_in_the_middle_of_its_run_and_is_left_stock(reader):
     names, widths = list(reader.state_dict()), widths_of_the_last_block(reader)
-    with steered(reader, 30, skip_tokens=True) as steering:
-        train(reader, range(30), steering.step)
-    assert [step for step, width in enumerate(widths, 1) if width == LENGTH] == [1, 10, 20, 28, 29, 30]
-    assert widths[1] > widths[2] == 32
+    with steered(reader, 40, skip_tokens=True) as steering:
+        train(reader, range(40), steering.step)
+    warm_up, ending = range(1, 7), range(37, 41)
+    assert [step for step, width in enumerate(widths, 1) if width == LENGTH] == [*warm_up, 10, 20, 30, *ending]
+    assert widths[6] > widths[8] == 32
     assert list(reader.state_dict()) == names
     assert not reader.bert.encoder.layer[1]._forward_pre_hooks
     result = steering.results["skipping"]
