@@ -9,13 +9,13 @@ import torch
 import transformers as tf
 from peft import LoraConfig, get_peft_model
 from PIL import Image
-from skipping_models import rows_of, skipping, stock
 from torch.testing import assert_close
 
 import hf_dropaut as hd
 from hf_dropaut.skipping import networks_of
 from hf_dropaut.skipping.skipper import skipper_of
 from hf_dropaut.skipping.teacher import Teacher
+from skipping_models import rows_of, skipping, stock
 from zoo import build, logits, loss_of
 
 LENGTH, CUES = 80, (3, 4)

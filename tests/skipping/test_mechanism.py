@@ -7,7 +7,6 @@ from functools import partial
 import pytest
 import torch
 import transformers as tf
-from skipping_models import LENGTHS, NAMES, PLAN, rows_of, skipping, stock
 from torch.testing import assert_close
 
 import hf_dropaut as hd
@@ -16,6 +15,7 @@ from hf_dropaut.skipping import all_tokens, attach, detach, plan_for, why_not
 from hf_dropaut.skipping.plan import WAYS
 from hf_dropaut.skipping.skipper import skipper_of
 from other_device import OtherDevice
+from skipping_models import LENGTHS, NAMES, PLAN, rows_of, skipping, stock
 from zoo import TEXT, build, logits, loss_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:Nothing teaches")
@@ -147,6 +147,23 @@ def test_nothing_waits_for_the_device(way):
     with OtherDevice() as device:
         model(inputs_embeds=x, attention_mask=mask).logits.sum().backward()
     assert (widths, device.waits) == ([6], 0)
+
+
+def test_padding_takes_one_row_of_mask_and_gives_the_logits_of_a_whole_mask():
+    model, batch, queries = skipping(stock("bert")), rows_of("bert"), []
+    model.bert.encoder.layer[2].register_forward_pre_hook(lambda _, args: queries.append(args[1].shape[2]))
+    whole = batch["attention_mask"].bool()[:, None, None].repeat(1, 1, max(LENGTHS), 1)
+    assert_close(logits(model, batch), logits(model, batch | {"attention_mask": whole}))
+    assert queries == [1, 6]
+
+
+def test_checkpointing_that_copies_its_activations_is_refused():
+    model = skipping(stock("timm-vit")).train()
+    model.set_grad_checkpointing()
+    with torch.autograd.graph.saved_tensors_hooks(torch.clone, torch.clone):
+        loss = loss_of(model, rows_of("timm-vit"))
+    with pytest.raises(hd.DropAutError, match="do not offload"):
+        loss.backward()
 
 
 def test_half_precision_leaves_the_networks_in_fp32():
