@@ -1,6 +1,5 @@
 """`Skipper`: the hooks that let an encoder's networks choose its tokens, and putting them into a model."""
 
-import math
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -20,7 +19,6 @@ from .refusals import refuse, why_not_call
 
 SLOT = "dropaut_skipping"
 _SKIPPER = "dropaut_skipper"
-_SLOTS_ON_CUDA = 8  # rows are a multiple of this: attention copies any other mask, and cuDNN plans for each new length
 
 
 class Skipper(Shortener):
@@ -88,8 +86,6 @@ class Skipper(Shortener):
             return None
         kept = slots()
         width = plan.count(kept.slot_of.shape[1], keep)
-        if x.is_cuda and (kept.is_uneven or setting.way != DROP):  # there is a mask anyway, which hides spare slots
-            width = min(x.shape[1], math.ceil(width / _SLOTS_ON_CUDA) * _SLOTS_ON_CUDA)
         counts = (kept.lengths * keep // WHOLE).clamp(min=plan.floor).minimum(kept.lengths)
         scores = networks(site, x) + kept.sizes.log()  # a slot is needed once for each token that it stands for
         chosen = best_slots(scores, kept, self.prefix_tokens, width)
