@@ -132,12 +132,12 @@ def test_the_readmes_commands_train_and_push_models_that_load_back_whole(hub, cl
 
 def test_offline_a_run_loads_whole_or_not_at_all(client, text_run):
     assert client(command("push", text_run, "user/offline"))[0] == 0
-    client("Auto.from_pretrained('user/offline').push_to_hub('user/plain')")
+    client("Auto.from_pretrained('user/offline').push_to_hub('user/bare')")
     offline = "result = type(hd.load('user/{}', local_files_only=True).config).__name__"
     assert "once with a connection" in client(offline.format("offline"))[0]
-    online = client("result = [type(hd.load(name).config).__name__ for name in ('user/offline', 'user/plain')]")[0]
+    online = client("result = [type(hd.load(name).config).__name__ for name in ('user/offline', 'user/bare')]")[0]
     assert online[0] != online[1] == "BertConfig"
-    assert [client(offline.format(name))[0] for name in ("offline", "plain")] == online
+    assert [client(offline.format(name))[0] for name in ("offline", "bare")] == online
 
 
 def test_push_to_hub_on_the_model(hub, client, text_run):
