@@ -27,27 +27,22 @@ def loading(name: str) -> Iterator[None]:
         raise DropAutError(f"{name} cannot be loaded: {brief(error, 400)}") from error
 
 
-def fetch(name: str, filename: str, **location: Any) -> Path | None:
-    """Return the local path of one of the model's files, or None if it has no such file."""
+def fetch(name: str, filename: str, *, if_unknown: str | None = None, **location: Any) -> Path | None:
+    """Return the local path of one of the model's files, or None if it has no such file.
+
+    Where the Hub is out of reach and the cache has no answer, the file counts as absent, or the error is `if_unknown`.
+    """
+    inside = PurePosixPath(location.get("subfolder") or "", filename)
     if Path(name).is_dir():
-        path = Path(name, location.get("subfolder") or "", filename)
+        path = Path(name, inside)
         return path if path.is_file() else None
     with loading(name):
         try:
             return Path(hf_hub_download(name, filename, **location))
+        except LocalEntryNotFoundError:
+            cached = try_to_load_from_cache(name, str(inside), location.get("cache_dir"), location.get("revision"))
+            if if_unknown and cached is None:
+                raise DropAutError(if_unknown) from None
+            return None
         except EntryNotFoundError:
             return None
-
-
-def is_unknown(name: str, filename: str, **location: Any) -> bool:
-    """Whether nothing says if the model has this file: the Hub is out of reach, and the cache has no answer."""
-    if Path(name).is_dir():
-        return False
-    try:
-        hf_hub_download(name, filename, **location)
-    except LocalEntryNotFoundError:
-        path = PurePosixPath(location.get("subfolder") or "", filename)
-        return try_to_load_from_cache(name, str(path), location.get("cache_dir"), location.get("revision")) is None
-    except EntryNotFoundError:
-        pass
-    return False

@@ -54,9 +54,9 @@ class Learned:
     folded_checksum: str | None
 
     @classmethod
-    def beside(cls, name: str, **location: Any) -> Self | None:
+    def beside(cls, name: str, *, if_unknown: str | None = None, **location: Any) -> Self | None:
         """Read what lies beside a model that has been loaded. None if there is nothing, or it is for other weights."""
-        path = fetch(name, LEARNED_FILE, **location)
+        path = fetch(name, LEARNED_FILE, if_unknown=if_unknown, **location)
         saved = path and read_metadata(path)
         if path is None or not saved:
             return None
@@ -99,14 +99,22 @@ class Learned:
         refresh_guards(model)
 
 
-def restore_learned(model: PreTrainedModel, name: str, options: Mapping[str, Any], *, is_whole: bool = True) -> None:
+def restore_learned(
+    model: PreTrainedModel,
+    name: str,
+    options: Mapping[str, Any],
+    *,
+    is_whole: bool = True,
+    if_unknown: str | None = None,
+) -> None:
     """Give a stock model, which `from_pretrained(name, **options)` loaded, what was learned for its weights.
 
-    `is_whole` says that all of its weights came from there, and none is new.
+    `is_whole` says that all of its weights came from there, and none is new. `if_unknown` is as for `fetch`.
     """
     if isinstance(model.config, PatchedConfig):
         return
-    learned = Learned.beside(name, **{key: options[key] for key in LOCATION_OPTIONS if key in options})
+    location = {key: options[key] for key in LOCATION_OPTIONS if key in options}
+    learned = Learned.beside(name, if_unknown=if_unknown, **location)
     if learned and is_whole and learned.fits(model):
         learned.restore(model, options)
     elif learned:

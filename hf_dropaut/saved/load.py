@@ -8,7 +8,7 @@ from transformers import AutoConfig, AutoModel
 from ..errors import DropAutError
 from ..patching.classes import PREFIX, patched_model_class, stock_class_named
 from ..patching.configs import PatchedConfig
-from .files import LOCATION_OPTIONS, fetch, is_unknown, loading
+from .files import LOCATION_OPTIONS, fetch, loading
 from .learned import LEARNED_FILE, restore_learned
 
 
@@ -28,13 +28,13 @@ def load(folder_or_repository: str | os.PathLike[str], **options: Any) -> Any:
         if fetch(name, "adapter_config.json", **location) and not fetch(name, "config.json", **location):
             raise DropAutError(f"{name} is a PEFT adapter. Load its base model, then call PeftModel.from_pretrained.")
         config = AutoConfig.from_pretrained(name, **location)
-        if not isinstance(config, PatchedConfig) and is_unknown(name, LEARNED_FILE, **location):
-            raise DropAutError(
-                f"{name} may have AD networks in {LEARNED_FILE}, which is not in the cache, and the Hub is out of "
-                "reach. Call hf_dropaut.load once with a connection, or from_pretrained for the stock weights alone."
-            )
         model, info = _saved_class(name, config).from_pretrained(name, **options | {"output_loading_info": True})
-    restore_learned(model, name, options, is_whole=not (info["missing_keys"] or info["mismatched_keys"]))
+    if_unknown = (
+        f"{name} may have AD networks in {LEARNED_FILE}, which is not in the cache, and the Hub is out of reach. "
+        "Call hf_dropaut.load once with a connection, or from_pretrained for the stock weights alone."
+    )
+    is_whole = not (info["missing_keys"] or info["mismatched_keys"])
+    restore_learned(model, name, options, is_whole=is_whole, if_unknown=if_unknown)
     return model
 
 
