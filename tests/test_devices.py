@@ -159,6 +159,7 @@ def test_the_held_out_loss_is_the_same_under_context_parallelism(tmp_path):
     assert held_out_loss(2) == pytest.approx(held_out_loss(1))
 
 
+@needs_gpu
 @pytest.mark.parametrize("way", WAYS)
 @pytest.mark.parametrize("name", ["bert", "modernbert", "vit", "timm-vit"])
 def test_a_model_that_skips_tokens_gives_the_cpus_answers_and_gradients(device, name, way):

@@ -21,17 +21,14 @@ from ..batches import count_rows, device_of, logits_of, split_labels, to_device,
 from ..heads.sample import spread
 from ..layers.config import checked_skip_tokens
 from ..skipping.plan import Setting
-from ..skipping.refusals import plan_for, refuse, why_not
+from ..skipping.refusals import plan_for, recipe_for, refuse, why_not
 from ..skipping.skipper import attach_for_now, skipper_of
 from ..skipping.teacher import Teacher
 from ..skipping.trial import Trial
 from .base import Method, Options
 from .run import Run
 
-# Of the run, on all tokens. A text model needs longer to find the words that matter, which its networks then keep.
-TEXT_WARM_UP = 0.15
-IMAGE_WARM_UP = 0.03
-RAMP = 0.07  # of the run, over which skipping then grows
+RAMP = 0.07  # of the run, over which skipping grows after the warm-up
 FULL_STEP_EVERY = 10
 LAST_SHARE = 0.1  # of a run that leaves a stock model, which ends on all tokens
 MIN_JUDGED_ROWS = 256
@@ -112,7 +109,7 @@ class SkipTokens(Method):
         self._skipper = own or attach_for_now(run.model, plan, self._cleanup)
         networks = self._skipper.networks
         self._plan = networks.plan = networks.plan.asking(self.options.skip_tokens)
-        self._warm_up = TEXT_WARM_UP if self._skipper.encoder.layout.reads_text else IMAGE_WARM_UP
+        self._warm_up = recipe_for(self._skipper.encoder).warm_up
         self._teacher = Teacher(self._skipper, self._cleanup)
         self._cleanup.callback(setattr, self._skipper, "in_training", None)
         self._lengths: list[int] = []
@@ -126,6 +123,8 @@ class SkipTokens(Method):
         if self._teacher.is_watching:
             if self._target is None and len(self._lengths) < _MOST_LENGTHS:
                 self._lengths += self._teacher.row_lengths()[:_MOST_LENGTHS]
+                if len(self._lengths) >= _MOST_LENGTHS and not self._planned().skips:
+                    self._set_target()  # no later row would change that, so the rest of the warm-up is spared
             self._skipper.networks.to(device_of(self._run.model))
             self._teacher.teach()
         if self._target is None and self._lengths and self._teacher.lessons >= self._warm_up * self._run.total_steps:
@@ -176,11 +175,15 @@ class SkipTokens(Method):
     def result(self) -> Skipping:
         return self._result
 
+    def _planned(self) -> Setting:
+        """For the rows so far. It skips nothing if there is little to save."""
+        setting = self._plan.setting(self._plan.share, self._lengths)
+        return setting if self._plan.is_worthwhile(setting, self._lengths) else Setting()
+
     def _set_target(self) -> None:
         plan = self._plan
-        self._target = plan.setting(plan.share, self._lengths)
-        if not plan.is_worthwhile(self._target, self._lengths):
-            self._target = Setting()
+        self._target = self._planned()
+        if not self._target.skips:
             self._result = replace(self._result, reason=plan.little_to_save())
             processes.say(str(self._result))
         elif median(self._lengths) <= plan.floor:

@@ -93,7 +93,7 @@ class Shortener:
     def _masks_only_padding(self, args: Args, kwargs: Kwargs) -> bool:
         """Then one row of mask does for all queries, which spares each block a mask of tokens by tokens."""
         layout = self.encoder.layout
-        mask = args[1] if len(args) > 1 else kwargs.get(self.mask_name)
+        mask = _mask_in(args, kwargs, self.mask_name)
         return layout.reads_text and not layout.has_windows and isinstance(mask, Tensor) and mask.ndim == 2
 
     def _after_backbone(self, backbone: nn.Module, args: Args, output: Any) -> None:
@@ -183,8 +183,12 @@ def asks_for(model: nn.Module, kwargs: Kwargs, output: str) -> bool:
 
 def block_inputs(args: Args, kwargs: Kwargs, mask_name: str) -> tuple[Tensor, Tensor | None]:
     """The hidden states and the attention mask in a block's arguments."""
-    x = args[0] if args else kwargs["hidden_states"]
-    return x, args[1] if len(args) > 1 else kwargs.get(mask_name)
+    return args[0] if args else kwargs["hidden_states"], _mask_in(args, kwargs, mask_name)
+
+
+def _mask_in(args: Args, kwargs: Kwargs, name: str) -> Tensor | None:
+    """Blocks and text backbones both take it second."""
+    return args[1] if len(args) > 1 else kwargs.get(name)
 
 
 def _with_argument(args: Args, kwargs: Kwargs, position: int, name: str, value: Tensor) -> tuple[Args, Kwargs]:

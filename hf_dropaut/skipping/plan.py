@@ -15,15 +15,21 @@ _STEEPNESS = 1.5  # the log of what is kept falls with this power of the depth
 
 @dataclass(frozen=True)
 class Recipe:
-    """The default for one kind of input. The first cut follows `first_stage` sixths of the blocks."""
+    """The default for one kind of input. `share` and `floor` are as in `Plan`.
+
+    Attributes:
+        first_stage: The first cut follows this many sixths of the blocks.
+        warm_up: The share of a run that reads all tokens first. A text model needs longer to find what matters.
+    """
 
     share: float
     floor: int
     first_stage: int
+    warm_up: float
 
 
-TEXT = Recipe(share=0.55, floor=32, first_stage=1)
-IMAGES = Recipe(share=0.35, floor=8, first_stage=2)
+TEXT = Recipe(share=0.55, floor=32, first_stage=1, warm_up=0.15)
+IMAGES = Recipe(share=0.35, floor=8, first_stage=2, warm_up=0.03)
 
 
 @dataclass(frozen=True)

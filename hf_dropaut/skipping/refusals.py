@@ -10,7 +10,7 @@ from transformers import PreTrainedModel
 from ..errors import DropAutError
 from ..layers.config import checked_skip_tokens
 from ..sites.encoders import ATTENTIONS, Encoder, class_name, encoders_in
-from .plan import IMAGES, TEXT, Plan
+from .plan import IMAGES, TEXT, Plan, Recipe
 
 _HEADS = ("ForSequenceClassification", "ForImageClassification", "ForImageClassificationWithTeacher")
 _PACKING_ARGUMENTS = ("cu_seq_lens_q", "cu_seqlens", "seq_idx")
@@ -51,9 +51,12 @@ def plan_for(model: nn.Module, skip_tokens: bool | float) -> Plan:
     checked_skip_tokens(skip_tokens)
     refuse(why_not(model))
     encoder = encoders_in(model)[0]
+    return Plan.of(len(encoder.blocks), recipe_for(encoder), skip_tokens)
+
+
+def recipe_for(encoder: Encoder) -> Recipe:
     recipe = TEXT if encoder.layout.reads_text else IMAGES
-    recipe = replace(recipe, floor=max(recipe.floor, 2 * encoder.prefix_tokens))
-    return Plan.of(len(encoder.blocks), recipe, skip_tokens)
+    return replace(recipe, floor=max(recipe.floor, 2 * encoder.prefix_tokens))
 
 
 def _outermost(model: nn.Module) -> nn.Module:

@@ -182,6 +182,17 @@ def test_a_run_on_short_rows_says_so_and_is_the_stock_run(capsys):
     assert_close(model.state_dict(), train(new_reader(), range(5), length=20).state_dict(), atol=0, rtol=0)
 
 
+@pytest.mark.parametrize(("length", "is_settled"), [(20, True), (LENGTH, False)])
+def test_a_long_run_on_short_rows_does_not_wait_for_the_end_of_its_warm_up(capsys, length, is_settled):
+    model = new_reader()
+    with steered(model, 10_000, length, skip_tokens=True) as steering:
+        for step in range(9):
+            (loss := model.train()(**cue_rows(64, step, length)).loss).backward()
+            steering.step(loss)
+        assert ("little to save" in capsys.readouterr().out) == is_settled
+        assert steering.state_dict()["skipping_lessons"] == (8 if is_settled else 9)
+
+
 def test_trainer_teaches_the_networks_under_lora_bf16_and_checkpointing(reader, tmp_path):
     adapters = LoraConfig(task_type="SEQ_CLS", r=2, layers_to_transform=[2])
     model = get_peft_model(hd.patch_model(reader, skip_tokens=True), adapters)
