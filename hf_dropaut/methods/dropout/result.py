@@ -93,7 +93,7 @@ class DropoutResult:
         return lines
 
     def _course(self, last: Reading) -> list[str]:
-        held_out = "" if last.held_out_loss is None else f", held-out {last.held_out_loss:.3f}"
+        held_out = "" if last.held_out_loss is None else f", one held-out batch {last.held_out_loss:.3f}"
         losses = f"Last losses: training {last.loss:.3f}{held_out}."
         if self.plan == "fixed":
             return [losses]
