@@ -27,7 +27,7 @@ from timm.layers import PatchDropout
 from torch import nn
 
 import hf_dropaut as hd
-from skipping_rivals import choose_at_random, choose_the_most_attended
+from skipping_rivals import choose_at_random, choose_the_most_attended, use_the_best_way
 from skipping_tasks import TASKS, Data, Task, in_bf16, new_model, predict, train, train_skipping
 
 FOLDER = Path(__file__).parent.parent / "benchmarks" / "skipping"
@@ -55,9 +55,13 @@ def skipping_run(model: nn.Module, data: Data, seed: int, share: bool | float, *
     return {"skipped": result.skipped, "skipped_in_training": result.skipped_in_training}
 
 
-def fitted_run(model: nn.Module, data: Data, share: bool | float) -> Figures:
+def fitted_run(model: nn.Module, data: Data, share: bool | float, *, is_rival: bool) -> Figures:
+    batches = list(data.batches(data.validation, 20))
     with in_bf16():
-        fit = hd.fit_skipping(model, list(data.batches(data.validation, 20)), share)
+        fit = hd.fit_skipping(model, batches, share)
+        if is_rival:
+            best = use_the_best_way(model, batches)
+            fit = replace(fit, agreement=best.agreement, way=best.setting.way)
     return {"skipped": fit.skipped, "agreement": fit.agreement, "way": fit.way}
 
 
@@ -85,7 +89,7 @@ def measure(name: str, method: str, seed: int, args: argparse.Namespace) -> Figu
     if is_trained_skipping:
         figures = skipping_run(model, data, seed, share, keeps=kind != "ends-stock")
     elif is_fitted:
-        figures = fitted_run(model, data, share)
+        figures = fitted_run(model, data, share, is_rival=choose is not None)
     figures |= {"rows": len(data.test), "accuracy": accuracy(model, data, data.test)}
     if kind == "skip" and figures["skipped"]:
         with hd.all_tokens(model):
