@@ -10,7 +10,6 @@ from torch import Tensor, nn
 from hf_dropaut.patching.patch import add_skipping
 from hf_dropaut.sites.encoders import encoders_in
 from hf_dropaut.sites.shortening import block_inputs
-from hf_dropaut.skipping.plan import WAYS
 from hf_dropaut.skipping.skipper import skipper_of
 from hf_dropaut.skipping.trial import Outcome, Trial
 
@@ -51,6 +50,6 @@ def use_the_best_way(model: Any, batches: Sequence[Any]) -> Outcome:
     skipper = skipper_of(model.eval())
     assert skipper is not None
     trial = Trial(model, skipper, batches, lambda batch: (model(**batch).logits, None))
-    best = trial.best_of([replace(skipper.networks.setting, way=way) for way in WAYS])
+    best = trial.best_of([replace(skipper.networks.setting, way=way) for way in skipper.networks.plan.ways])
     skipper.networks.use(best.setting)
     return best

@@ -15,7 +15,6 @@ from ..errors import DropAutError
 from ..heads.sample import sample_batches
 from ..patching.patch import add_skipping
 from ..skipping.answers import Answers
-from ..skipping.plan import WAYS
 from ..skipping.refusals import plan_for
 from ..skipping.skipper import Skipper, all_tokens, attach_for_now, networks_of
 from ..skipping.teacher import Teacher
@@ -35,7 +34,7 @@ class SkippingFit:
         agreement: The share of those rows whose answer is the one that all tokens give. A regressor's answer is the
             same within a quarter of the standard deviation of its outputs.
         rows: How many such rows there were.
-        way: Whether skipped tokens "drop" out, "pool" into one, or "merge" with kept ones.
+        way: Whether skipped tokens "drop" out, "pool" into one, "merge" with kept ones, or "cluster".
         reason: Why the model skips nothing, as a phrase for a user. None if it skips.
     """
 
@@ -132,7 +131,7 @@ def _choose_setting(model: nn.Module, skipper: Skipper, to_fit: Sequence[Any], t
     plan = skipper.networks.plan
     trial = Trial(model, skipper, to_judge, partial(_read, model))
     rows = len(trial.lengths)
-    settings = [plan.setting(plan.share, trial.lengths, way) for way in WAYS]
+    settings = [plan.setting(plan.share, trial.lengths, way) for way in plan.ways]
     if not plan.is_worthwhile(settings[0], trial.lengths):
         return SkippingFit(0.0, 1.0, rows, reason=plan.little_to_save())
     outcome = trial.outcome(Trial(model, skipper, to_fit, partial(_read, model)).best_of(settings).setting)

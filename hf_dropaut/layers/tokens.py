@@ -112,8 +112,13 @@ def most_alike(x: Tensor, kept: Kept, chosen: Tensor, can_host: Tensor) -> Tenso
     return likeness.masked_fill(~can_host[:, None], -torch.inf).argmax(-1)
 
 
-def cut_to(kept: Kept, chosen: Tensor, counts: Tensor, hosts: Tensor | None = None) -> Cut:
-    """Keep the first `counts` of each row's `chosen` slots. The others are dropped, or join the new slots `hosts`."""
+def cut_to(
+    kept: Kept, chosen: Tensor, counts: Tensor, hosts: Tensor | None = None, weights: Tensor | None = None
+) -> Cut:
+    """Keep the first `counts` of each row's `chosen` slots. The others are dropped, or join the new slots `hosts`.
+
+    Slots that join are averaged by their `weights`, or else by their sizes.
+    """
     batch, width = chosen.shape
     ranks = torch.arange(width, device=chosen.device).expand(batch, width)
     own = torch.full_like(kept.positions, width).scatter(1, chosen, ranks)
@@ -127,8 +132,11 @@ def cut_to(kept: Kept, chosen: Tensor, counts: Tensor, hosts: Tensor | None = No
         lengths=kept.lengths,
         is_uneven=kept.is_uneven or hosts is not None,
     )
-    shares = None if hosts is None else kept.sizes / sizes.gather(1, destination).clamp(min=1)
-    return Cut(chosen, destination, shares, after)
+    if hosts is None:
+        return Cut(chosen, destination, None, after)
+    totals = sizes if weights is None else torch.zeros_like(sizes).scatter_add(1, destination, weights)
+    shares = (kept.sizes if weights is None else weights) / totals.gather(1, destination)
+    return Cut(chosen, destination, shares.masked_fill(kept.sizes == 0, 0), after)
 
 
 def take(x: Tensor, slots: Tensor) -> Tensor:

@@ -28,7 +28,6 @@ from ..skipping.trial import Trial
 from .base import Method, Options
 from .run import Run
 
-RAMP = 0.07  # of the run, over which skipping grows after the warm-up
 FULL_STEP_EVERY = 10
 LAST_SHARE = 0.1  # of a run that leaves a stock model, which ends on all tokens
 MIN_JUDGED_ROWS = 256
@@ -109,7 +108,7 @@ class SkipTokens(Method):
         self._skipper = own or attach_for_now(run.model, plan, self._cleanup)
         networks = self._skipper.networks
         self._plan = networks.plan = networks.plan.asking(self.options.skip_tokens)
-        self._warm_up = recipe_for(self._skipper.encoder).warm_up
+        self._recipe = recipe_for(self._skipper.encoder)
         self._teacher = Teacher(self._skipper, self._cleanup)
         self._cleanup.callback(setattr, self._skipper, "in_training", None)
         self._lengths: list[int] = []
@@ -127,7 +126,8 @@ class SkipTokens(Method):
                     self._set_target()  # no later row would change that, so the rest of the warm-up is spared
             self._skipper.networks.to(device_of(self._run.model))
             self._teacher.teach()
-        if self._target is None and self._lengths and self._teacher.lessons >= self._warm_up * self._run.total_steps:
+        is_warm = self._teacher.lessons >= self._recipe.warm_up * self._run.total_steps
+        if self._target is None and self._lengths and is_warm:
             self._set_target()
         self._prepare_next_step()
 
@@ -194,9 +194,11 @@ class SkipTokens(Method):
     def _setting_of(self, step: int) -> Setting:
         progress = step / self._run.total_steps
         is_ending_stock = not self._result.keeps_networks and progress > 1 - LAST_SHARE
-        if self._target is None or progress <= self._warm_up or is_ending_stock or step % FULL_STEP_EVERY == 0:
+        past_warm_up = progress - self._recipe.warm_up
+        if self._target is None or past_warm_up <= 0 or is_ending_stock or step % FULL_STEP_EVERY == 0:
             return Setting()
-        return self._target.eased(min(1.0, (progress - self._warm_up) / RAMP))
+        ramp = self._recipe.ramp
+        return self._target.eased(past_warm_up / ramp) if past_warm_up < ramp else self._target
 
     def _prepare_next_step(self) -> None:
         step = self._steps + 1

@@ -5,31 +5,34 @@ from dataclasses import asdict, dataclass, replace
 from statistics import fmean
 from typing import Any, Self
 
-DROP, POOL, MERGE = WAYS = ("drop", "pool", "merge")
+DROP, POOL, MERGE, CLUSTER = WAYS = ("drop", "pool", "merge", "cluster")  # stored by their places
 WHOLE = 1000  # shares of a row are in thousandths, so that the host and the device count alike
 _LEAST_DEFAULT = 0.2  # rows that are too short for this share take little time anyway
 _STAGES = 6
 _LONG_ROW = 10  # floors
-_STEEPNESS = 1.5  # the log of what is kept falls with this power of the depth
 
 
 @dataclass(frozen=True)
 class Recipe:
-    """The default for one kind of input. `share` and `floor` are as in `Plan`.
+    """The default for one kind of input. Its other attributes are as in `Plan`.
 
     Attributes:
         first_stage: The first cut follows this many sixths of the blocks.
         warm_up: The share of a run that reads all tokens first. A text model needs longer to find what matters.
+        ramp: The share of a run over which skipping then grows. Its ever new shapes cost time.
     """
 
     share: float
     floor: int
     first_stage: int
     warm_up: float
+    ramp: float
+    way: str
+    steepness: float
 
 
-TEXT = Recipe(share=0.55, floor=32, first_stage=1, warm_up=0.15)
-IMAGES = Recipe(share=0.35, floor=8, first_stage=2, warm_up=0.03)
+TEXT = Recipe(share=0.55, floor=32, first_stage=1, warm_up=0.15, ramp=0.07, way=MERGE, steepness=1.5)
+IMAGES = Recipe(share=0.4, floor=8, first_stage=2, warm_up=0.03, ramp=0.0, way=CLUSTER, steepness=2.0)
 
 
 @dataclass(frozen=True)
@@ -39,6 +42,7 @@ class Setting:
     Attributes:
         keep: For each site, the thousandths of a row's own length that are left after it.
         way: A skipped token is dropped, pooled with the last kept token, or merged with a kept one that is like it.
+            Clustering also prefers to skip a token that has one like it.
     """
 
     keep: tuple[int, ...] = ()
@@ -63,6 +67,8 @@ class Plan:
         floor: The fewest tokens that a row is cut to.
         share: The share of the blocks' work to skip.
         is_default: Whether the user left the share open, so that a lower one may be chosen.
+        way: The one that a run trains with.
+        steepness: The log of what is kept falls with this power of the depth.
     """
 
     depth: int
@@ -70,13 +76,16 @@ class Plan:
     floor: int
     share: float
     is_default: bool
+    way: str = MERGE
+    steepness: float = 1.5
 
     @classmethod
     def of(cls, depth: int, recipe: Recipe, skip_tokens: bool | float) -> Self:
         share = recipe.share if skip_tokens is True else float(skip_tokens)
         first_stage = recipe.first_stage if share <= 0.5 else 1
         blocks = {max(1, depth * stage // _STAGES) for stage in range(first_stage, _STAGES)}
-        return cls(depth, tuple(sorted(blocks)), recipe.floor, share, is_default=skip_tokens is True)
+        is_default = skip_tokens is True
+        return cls(depth, tuple(sorted(blocks)), recipe.floor, share, is_default, recipe.way, recipe.steepness)
 
     @classmethod
     def from_dict(cls, saved: Mapping[str, Any]) -> Self:
@@ -89,6 +98,11 @@ class Plan:
     def asking(self, skip_tokens: bool | float) -> Self:
         """This plan with the share that a later call asks for, if it names one."""
         return self if isinstance(skip_tokens, bool) else replace(self, share=float(skip_tokens), is_default=False)
+
+    @property
+    def ways(self) -> list[str]:
+        """Those that are worth a try on a finished model. Clustering does not suit texts."""
+        return [way for way in WAYS if way != CLUSTER or way == self.way]
 
     def count(self, length: int, keep: int) -> int:
         """How many tokens are left of a row."""
@@ -103,12 +117,13 @@ class Plan:
         )
         return saved / (self.depth * max(1.0, fmean(lengths)))
 
-    def setting(self, share: float, lengths: Sequence[int], way: str = MERGE) -> Setting:
+    def setting(self, share: float, lengths: Sequence[int], way: str | None = None) -> Setting:
         """The setting that skips `share` of the work in such rows, or as much of it as the floor allows.
 
         A default is set for a long row, so that it is not made harder to make up for rows near the floor.
         """
         lengths = [_LONG_ROW * self.floor] if self.is_default else lengths
+        way = way or self.way
         mild, hard = 0.0, 128.0
         for _ in range(20):
             middle = (mild + hard) / 2
@@ -126,4 +141,4 @@ class Plan:
 
     def _at(self, halvings: float, way: str) -> Setting:
         depths = (block / self.depth for block in self.blocks)
-        return Setting(tuple(round(WHOLE * 0.5 ** (halvings * depth**_STEEPNESS)) for depth in depths), way)
+        return Setting(tuple(round(WHOLE * 0.5 ** (halvings * depth**self.steepness)) for depth in depths), way)

@@ -8,13 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..layers.clusters import cluster
 from ..layers.tokens import Cut, Kept, best_slots, cut_to, most_alike
 from ..sites.encoders import Encoder, encoders_in
 from ..sites.patch_removal import stop_removing
 from ..sites.shortening import Hooks, Shortener
 from ..sites.transient_hooks import left_out_of_copies
 from .networks import SkipNetworks
-from .plan import DROP, POOL, WHOLE, Plan, Setting
+from .plan import CLUSTER, DROP, POOL, WHOLE, Plan, Setting
 from .refusals import refuse, why_not_call
 
 SLOT = "dropaut_skipping"
@@ -87,7 +88,10 @@ class Skipper(Shortener):
         kept = slots()
         width = plan.count(kept.slot_of.shape[1], keep)
         counts = (kept.lengths * keep // WHOLE).clamp(min=plan.floor).minimum(kept.lengths)
-        scores = networks(site, x) + kept.sizes.log()  # a slot is needed once for each token that it stands for
+        log_needs = networks(site, x)
+        if setting.way == CLUSTER:
+            return cluster(x, kept, log_needs, counts, prefix_tokens=self.prefix_tokens, width=width)
+        scores = log_needs + kept.sizes.log()  # a slot is needed once for each token that it stands for
         chosen = best_slots(scores, kept, self.prefix_tokens, width)
         return cut_to(kept, chosen, counts, self._hosts(setting.way, x, kept, chosen, counts))
 

@@ -144,6 +144,23 @@ def test_a_stock_model_skips_in_the_middle_of_its_run_and_is_left_stock(reader):
     assert "stock" in steering.summary()
 
 
+def test_a_run_on_images_clusters_at_one_width_and_is_loaded_so(tmp_path):
+    model, batch, widths = hd.patch_model(stock("vit"), skip_tokens=0.25), rows_of("vit"), []
+    model.vit.layers[-1].mlp.register_forward_pre_hook(lambda mlp, args: widths.append(args[0].shape[1]))
+    with hd.steer(model, held_out=[batch], total_steps=40, calibrate=False) as steering:
+        in_training = []
+        for _ in range(40):
+            (loss := loss_of(model.train(), batch)).backward()
+            in_training.append(widths[-1])
+            steering.step(loss)
+    assert [step for step, width in enumerate(in_training, 1) if width == 17] == [1, 2, 10, 20, 30, 40]
+    assert len(set(in_training)) == 2
+    model.save_pretrained(tmp_path)
+    loaded = hd.load(tmp_path)
+    assert (networks_of(loaded).plan, networks_of(loaded).setting.way) == (networks_of(model).plan, "cluster")
+    assert torch.equal(logits(loaded, batch), logits(model.eval(), batch))
+
+
 def test_the_rows_that_judge_are_spread_over_a_held_out_set_that_is_sorted(reader):
     right = cue_rows(64, length=40)
     held_out = [right] * 9 + [right | {"labels": 1 - right["labels"]}] * 9

@@ -65,19 +65,25 @@ def test_dropping_is_masking_the_same_keys(name, attention):
     assert_close(ours[is_left], last_states(plain, batch)[is_left], atol=2e-5, rtol=0)
 
 
-@pytest.mark.parametrize("way", ["pool", "merge"])
+@pytest.mark.parametrize("way", ["pool", "merge", "cluster"])
 @pytest.mark.parametrize(("name", "attention"), [pair for pair in BOTH_ATTENTIONS if pair[0] != "modernbert"])
 def test_joining_is_a_row_with_copies_of_the_joined_token(name, attention, way):
     plain, batch = with_attention(name, attention), rows_of(name)
     model = skipping(copy.deepcopy(plain), way)
     cuts, _ = cuts_and_states(model, batch)
 
-    def copy_means(kept, block, args):
-        together = (kept.slot_of[:, :, None] == kept.slot_of[:, None]).float()
-        return (together @ args[0] / together.sum(-1, keepdim=True), *args[1:])
+    def copy_means(site, kept, block, args):
+        x, together = args[0], (kept.slot_of[:, :, None] == kept.slot_of[:, None]).float()
+        if way == "cluster":
+            together = together * skipper_of(model).networks(site, x).exp()[:, None]
+        shares = together / together.sum(-1, keepdim=True)
+        means = shares @ x
+        if way == "cluster":
+            means = torch.nn.functional.normalize(means, dim=-1) * (shares @ x.norm(dim=-1, keepdim=True))
+        return (means, *args[1:])
 
-    for index, kept in cuts.items():
-        encoders_in(plain)[0].blocks[index].register_forward_pre_hook(partial(copy_means, kept))
+    for site, (index, kept) in enumerate(cuts.items()):
+        encoders_in(plain)[0].blocks[index].register_forward_pre_hook(partial(copy_means, site, kept))
     assert cuts[2].sizes.max() > 1
     assert_close(logits(model, batch), logits(plain, batch), atol=2e-5, rtol=0)
 
@@ -104,7 +110,7 @@ def test_tokens_leave_the_tensor_and_rows_under_the_floor_are_left_alone():
     assert (changes > 1e-5).tolist() == [length > PLAN.floor for length in LENGTHS]
 
 
-@pytest.mark.parametrize("way", ["drop", "merge"])
+@pytest.mark.parametrize("way", ["drop", "merge", "cluster"])
 @pytest.mark.parametrize("name", ["bert", "modernbert", "vit", "dinov2", "wrapped-timm-vit"])
 def test_hidden_states_have_their_full_length_and_change_no_logit(name, way):
     plain, batch = stock(name), rows_of(name)
@@ -166,8 +172,9 @@ def test_checkpointing_that_copies_its_activations_is_refused():
         loss.backward()
 
 
-def test_half_precision_leaves_the_networks_in_fp32():
-    model, batch = skipping(stock("bert"), "pool"), rows_of("bert")
+@pytest.mark.parametrize("way", ["pool", "cluster"])
+def test_half_precision_leaves_the_networks_in_fp32(way):
+    model, batch = skipping(stock("bert"), way), rows_of("bert")
     expected = logits(model, batch)
     with torch.autocast("cpu", torch.bfloat16):
         assert_close(logits(model, batch).float(), expected, atol=0.15, rtol=0)
