@@ -1,6 +1,6 @@
 """Token skipping during a run: which steps skip and how hard, and what the finished model is left with.
 
-A model that only ever skips can be wrong on all tokens. So the first steps read them all, and then every tenth does.
+A model that only ever skips can be wrong on all tokens. So the first steps read them all, and then one now and again.
 Those are also the steps that the networks learn from.
 """
 
@@ -28,7 +28,6 @@ from ..skipping.trial import Trial
 from .base import Method, Options
 from .run import Run
 
-FULL_STEP_EVERY = 10
 LAST_SHARE = 0.1  # of a run that leaves a stock model, which ends on all tokens
 MIN_JUDGED_ROWS = 256
 MAX_JUDGED_ROWS = 1024
@@ -195,7 +194,7 @@ class SkipTokens(Method):
         progress = step / self._run.total_steps
         is_ending_stock = not self._result.keeps_networks and progress > 1 - LAST_SHARE
         past_warm_up = progress - self._recipe.warm_up
-        if self._target is None or past_warm_up <= 0 or is_ending_stock or step % FULL_STEP_EVERY == 0:
+        if self._target is None or past_warm_up <= 0 or is_ending_stock or step % self._recipe.full_step_every == 0:
             return Setting()
         ramp = self._recipe.ramp
         return self._target.eased(past_warm_up / ramp) if past_warm_up < ramp else self._target
@@ -203,7 +202,7 @@ class SkipTokens(Method):
     def _prepare_next_step(self) -> None:
         step = self._steps + 1
         self._skipper.in_training = self._setting_of(step)
-        is_lesson = self._target is None or (self._target.skips and step % FULL_STEP_EVERY == 0)
+        is_lesson = self._target is None or (self._target.skips and step % self._recipe.full_step_every == 0)
         self._teacher.is_watching = is_lesson
 
     def _skipped_in_training(self) -> float:

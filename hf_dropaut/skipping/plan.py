@@ -20,6 +20,7 @@ class Recipe:
         first_stage: The first cut follows this many sixths of the blocks.
         warm_up: The share of a run that reads all tokens first. A text model needs longer to find what matters.
         ramp: The share of a run over which skipping then grows. Its ever new shapes cost time.
+        full_step_every: From then on, one step in this many reads all tokens.
     """
 
     share: float
@@ -27,12 +28,17 @@ class Recipe:
     first_stage: int
     warm_up: float
     ramp: float
+    full_step_every: int
     way: str
     steepness: float
 
 
-TEXT = Recipe(share=0.55, floor=32, first_stage=1, warm_up=0.15, ramp=0.07, way=MERGE, steepness=1.5)
-IMAGES = Recipe(share=0.4, floor=8, first_stage=2, warm_up=0.03, ramp=0.0, way=CLUSTER, steepness=2.0)
+TEXT = Recipe(
+    share=0.55, floor=32, first_stage=1, warm_up=0.15, ramp=0.07, full_step_every=10, way=MERGE, steepness=1.5
+)
+IMAGES = Recipe(
+    share=0.4, floor=8, first_stage=2, warm_up=0.03, ramp=0.0, full_step_every=25, way=CLUSTER, steepness=2.0
+)
 
 
 @dataclass(frozen=True)

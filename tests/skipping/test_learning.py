@@ -153,7 +153,7 @@ def test_a_run_on_images_clusters_at_one_width_and_is_loaded_so(tmp_path):
             (loss := loss_of(model.train(), batch)).backward()
             in_training.append(widths[-1])
             steering.step(loss)
-    assert [step for step, width in enumerate(in_training, 1) if width == 17] == [1, 2, 10, 20, 30, 40]
+    assert [step for step, width in enumerate(in_training, 1) if width == 17] == [1, 2, 25]
     assert len(set(in_training)) == 2
     model.save_pretrained(tmp_path)
     loaded = hd.load(tmp_path)
