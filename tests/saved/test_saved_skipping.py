@@ -120,6 +120,7 @@ def test_format_4_still_skips_as_it_did():
     model = hd.load(FOURTH / "skipping")
     assert_predicts(model, FOURTH / "skipping/expected.json")
     assert_predicts(hd.load(FOURTH / "skipping-export"), FOURTH / "skipping-export/predictions.json")
+    assert_predicts(hd.load(FOURTH / "clustering"), FOURTH / "clustering/expected.json")
     base = hd.patch_model(hd.export_plain(model), skip_tokens=True)
     assert_predicts(
         PeftModel.from_pretrained(base, FOURTH / "skipping-adapter"), FOURTH / "skipping-adapter/expected.json"
