@@ -109,7 +109,7 @@ def main() -> None:
     parser.add_argument("--shares", nargs="+", type=float, default=[None], help="to serve with, not the default")
     parser.add_argument("--batch_sizes", nargs="+", type=int, help="1 and 32 to serve, and the task's own to train")
     parser.add_argument("--batches", type=int, default=4, help="to serve")
-    parser.add_argument("--steps", type=int, default=40, help="to train")
+    parser.add_argument("--steps", type=int, default=40, help="to train; for memory, over 25, to include a full step")
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
     torch.set_flush_denormal(True)
