@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.linalg import vector_norm
 from torch.nn.functional import pad
 
-from .tokens import Cut, Kept, best_slots, cut_to
+from .tokens import Cut, Kept, best_slots, cut_to, without_autocast
 
 _TINY = 1e-12
 
@@ -19,7 +19,7 @@ _TINY = 1e-12
 def cluster(x: Tensor, kept: Kept, log_needs: Tensor, counts: Tensor, *, prefix_tokens: int, width: int) -> Cut:
     """Keep `counts` peaks of each row in `width` slots. Each other slot joins the nearest that is not of the prefix."""
     x = x.float()
-    with torch.autocast("cpu" if x.is_meta else x.device.type, enabled=False):
+    with without_autocast(x):
         distances = _squared_distances(x)
     is_host = (kept.sizes > 0) & ~kept.leading(prefix_tokens)
     distances = distances.masked_fill(~is_host[:, None], torch.inf)

@@ -134,8 +134,11 @@ def cut_to(
     )
     if hosts is None:
         return Cut(chosen, destination, None, after)
-    totals = sizes if weights is None else torch.zeros_like(sizes).scatter_add(1, destination, weights)
-    shares = (kept.sizes if weights is None else weights) / totals.gather(1, destination)
+    if weights is None:
+        weights, totals = kept.sizes, sizes
+    else:
+        totals = torch.zeros_like(sizes).scatter_add(1, destination, weights)
+    shares = weights / totals.gather(1, destination)
     return Cut(chosen, destination, shares.masked_fill(kept.sizes == 0, 0), after)
 
 
@@ -143,6 +146,11 @@ def take(x: Tensor, slots: Tensor) -> Tensor:
     """`x[row, slots[row]]` for each row. Copying whole states is far quicker than `gather`."""
     states = x.flatten(0, 1).index_select(0, _flat(slots.to(x.device), x.shape[1]))
     return states.view(*slots.shape, *x.shape[2:])
+
+
+def without_autocast(x: Tensor) -> torch.autocast:
+    """For products on the device of `x` that must stay in fp32."""
+    return torch.autocast("cpu" if x.is_meta else x.device.type, enabled=False)
 
 
 def _flat(slots: Tensor, width: int) -> Tensor:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import layer_norm
 
+from ..layers.tokens import without_autocast
 from .plan import WAYS, WHOLE, Plan, Setting
 
 
@@ -70,7 +71,7 @@ class SkipNetworks(nn.Module):
     def forward(self, site: int, x: Tensor) -> Tensor:
         """(batch, tokens): the log of how much the model needs each token, over its row's mean."""
         weight, bias = (values[site].to(x.device, torch.float32) for values in (self.weight, self.bias))
-        with torch.autocast(x.device.type if not x.is_meta else "cpu", enabled=False):
+        with without_autocast(x):
             return features_of(x) @ weight + bias
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, distributed, nn
 
 from .. import processes
-from ..layers.tokens import Kept
+from ..layers.tokens import Kept, without_autocast
 from ..sites.shortening import block_inputs
 from ..sites.transient_hooks import left_out_of_copies
 from .networks import features_of
@@ -62,7 +62,7 @@ class Teacher:
             distributed.all_reduce(moments)
         self.lessons += 1
         rate = max(1 / self.lessons, LEAST_RATE)
-        with _in_fp32(moments):
+        with without_autocast(moments):
             weight_step, bias_step = _newton_step(moments, networks.weight.float(), networks.bias.float())
         networks.weight.add_(weight_step, alpha=rate)
         networks.bias.add_(bias_step, alpha=rate)
@@ -80,7 +80,7 @@ class Teacher:
 
     def note(self, site: int, x: Tensor, kept: Kept, gradient: Tensor) -> None:
         is_scored = (kept.sizes > 0) & ~kept.leading(self.skipper.prefix_tokens)
-        with _in_fp32(x):
+        with without_autocast(x):
             moments = _moments_of(x, gradient.detach(), is_scored)
         earlier = self._moments.get(site)
         self._moments[site] = moments if earlier is None else earlier + moments.to(earlier.device)
@@ -97,10 +97,6 @@ class _Witness:
     def __call__(self, gradient: Tensor) -> None:
         if self._note:
             self._note.pop()(gradient)
-
-
-def _in_fp32(x: Tensor) -> torch.autocast:
-    return torch.autocast("cpu" if x.is_meta else x.device.type, enabled=False)
 
 
 def _moments_of(x: Tensor, gradient: Tensor, is_scored: Tensor) -> Tensor:
