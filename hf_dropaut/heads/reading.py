@@ -17,14 +17,17 @@ Found = TypeVar("Found")
 
 
 def read_in_every_process(
-    model: nn.Module, batches: Iterable[Batch] | Batch, read: Callable[[nn.Module, Iterable[Batch]], Found | None]
+    model: nn.Module,
+    batches: Iterable[Batch] | Batch,
+    read: Callable[[nn.Module, Iterable[Batch]], Found | None],
+    stage: str = "Reading rows for the new head",
 ) -> list[Found]:
     """What `read` found in each process that found anything. What stops one stops all, so none is left waiting."""
     failure: Exception | None = None
     found: Found | Exception | None
     try:
         with held_out_pass(model, batches):
-            found = read(model, sample_batches(batches))
+            found = read(model, sample_batches(batches, stage=stage))
     except UnsuitableHeadError as error:
         found = error
     except Exception as error:

@@ -9,6 +9,7 @@ import torch
 from accelerate.utils import recursively_apply
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, IterableDataset
+from tqdm.auto import tqdm
 
 from ..batches import count_rows, split_labels
 from ..errors import DropAutError
@@ -22,14 +23,18 @@ _REMEDY = (
 )
 
 
-def sample_batches(data: Iterable[Batch] | Batch, most_rows: int = MAX_ROWS) -> Iterator[Batch]:
-    """The batches to run the model on."""
+def sample_batches(
+    data: Iterable[Batch] | Batch, most_rows: int = MAX_ROWS, stage: str | None = None
+) -> Iterator[Batch]:
+    """The batches to run the model on. A slow pass shows a progress bar, if `stage` gives it a title."""
     batches = _as_batches(data)
     if type(batches) is DataLoader and batches.batch_sampler and not isinstance(batches.dataset, IterableDataset):
         batches = _thinned_loader(batches, most_rows)
     count = _length(batches)
     room = most_rows
     share = 1.0
+    if stage is not None:
+        batches = tqdm(batches, stage, count, leave=False, delay=2, unit="batch")
     for index, batch in enumerate(batches):
         size = _size(batch)
         if index == 0 and count and size:

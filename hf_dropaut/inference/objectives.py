@@ -1,18 +1,19 @@
 """The loss of candidate scale vectors: by running the model, or from cached features when only the head is fitted."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from functools import partial
-from typing import Any, Protocol
+from typing import Any, Protocol, Self
 
 import torch
 from torch import Tensor, nn
 
 from ..batches import class_scores, labelled_rows, logits_of, run
 from ..layers import AutoDropout
+from .scale_sites import owner_of
 
 MAX_CACHE_BYTES = 1 << 30  # for each of training and validation; past it, a uniform random sample is kept
-_SCORED_LOGITS = 1 << 20  # in one batch of cached rows that is only scored
+_BATCH_VALUES = 1 << 22  # the most features or logits in one batch of cached rows
 
 
 class Objective(Protocol):
@@ -28,13 +29,13 @@ class Objective(Protocol):
 class ModelObjective:
     """Runs the whole model on every pass."""
 
-    def __init__(self, model: nn.Module, layers: Sequence[AutoDropout], loader: Iterable[Any]) -> None:
+    def __init__(self, model: nn.Module, layers: Sequence[AutoDropout], read: Callable[[], Iterable[Any]]) -> None:
         self.model = model
         self.layers = layers
-        self.loader = loader
+        self.read = read
 
     def batches(self, *, for_training: bool) -> Iterable[Any]:
-        return self.loader
+        return self.read()
 
     def predict(self, batch: Any, vectors: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
         def scale(vector: Tensor, layer: AutoDropout, args: Any, output: Tensor) -> Tensor:
@@ -48,10 +49,14 @@ class ModelObjective:
 
 
 class CachedObjective:
-    """Runs the backbone once, and only the classifier on every pass."""
+    """Runs the backbone once, and only the classifier on every pass.
 
-    def __init__(self, model: nn.Module, head: "Head", loader: Iterable[Any]) -> None:
-        self.head, self.batch_size = head, 1
+    A training pass takes `steps` steps, unless that makes them smaller than the loader's batches.
+    """
+
+    def __init__(self, model: nn.Module, head: "Head", loader: Iterable[Any], steps: int | None = None) -> None:
+        self.head = head
+        self.batch_size = 1
         self.generator = torch.Generator().manual_seed(0)
         # Each row has a random key, and stays while its key is under the share that fits.
         parts: list[tuple[Tensor, Tensor, Tensor]] = []
@@ -67,21 +72,22 @@ class CachedObjective:
                 share *= 0.8
                 parts = [_under(share, *part) for part in parts]
                 size = sum(part[1].nbytes for part in parts)
-        self.features = torch.cat([part[1] for part in parts]) if parts else torch.empty(0)
-        self.labels = torch.cat([part[2] for part in parts]) if parts else torch.empty(0)
+        self.device = head.weight.device
+        self.features = torch.cat([part[1] for part in parts]).to(self.device)
+        self.labels = torch.cat([part[2] for part in parts]).to(self.device)
+        self.largest_batch = max(_BATCH_VALUES // max(head.weight.shape), 1)
+        if steps is not None:
+            self.batch_size = max(self.batch_size, min(len(self.labels) // steps, self.largest_batch))
 
     def batches(self, *, for_training: bool) -> Iterable[Tensor]:
         """Each batch is a tensor of row numbers."""
-        if not len(self.labels):
-            return []
         if for_training:
-            return torch.randperm(len(self.labels), generator=self.generator).split(self.batch_size)
-        return torch.arange(len(self.labels)).split(max(_SCORED_LOGITS // max(self.head.weight.shape), 1))
+            return torch.randperm(len(self.labels), generator=self.generator).to(self.device).split(self.batch_size)
+        return torch.arange(len(self.labels), device=self.device).split(self.largest_batch)
 
     def predict(self, batch: Tensor, vectors: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
         (vector,) = vectors
-        logits = self.head.classify(self.features[batch].to(vector.device) * vector)
-        return class_scores(logits), self.labels[batch].to(vector.device)
+        return class_scores(self.head.classify(self.features[batch] * vector.to(self.device))), self.labels[batch]
 
 
 def _under(share: float, keys: Tensor, features: Tensor, labels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -90,12 +96,23 @@ def _under(share: float, keys: Tensor, features: Tensor, labels: Tensor) -> tupl
 
 
 class Head:
-    """A model's linear classifier."""
+    """A model's linear classifier, with its weights as they were when this was made."""
 
     def __init__(self, model: nn.Module, classifier: nn.Linear) -> None:
-        self.model, self.classifier = model, classifier
-        self.weight = classifier.weight.detach().float()
-        self.bias = None if classifier.bias is None else classifier.bias.detach().float()
+        self.model = model
+        self.classifier = classifier
+        self.weight = classifier.weight.detach().to(torch.float32, copy=True)
+        self.bias = None if classifier.bias is None else classifier.bias.detach().to(torch.float32, copy=True)
+
+    @classmethod
+    def after(cls, layers: Sequence[AutoDropout], model: nn.Module, example: Any) -> Self | None:
+        """The classifier, if `layers` are just the one at its input and its output is the model's logits."""
+        site = layers[0].site
+        if len(layers) == 1 and site.head and site.sink is not None and (owner := owner_of(model, layers[0])):
+            classifier = owner.get_submodule(site.sink)
+            if type(classifier) is nn.Linear and (head := cls(model, classifier)).read(example)[0]:
+                return head
+        return None
 
     def classify(self, features: Tensor) -> Tensor:
         return nn.functional.linear(features.float(), self.weight, self.bias)

@@ -1,7 +1,7 @@
 """Scale vectors, from "Dropout Inference with Non-Uniform Weight Scaling" (Yang and Jain)."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -13,16 +13,19 @@ from torch.nn.functional import cross_entropy
 from tqdm.auto import tqdm
 
 from ..batches import class_scores, eval_mode, labelled_rows, logits_of, run, unwrap
-from ..errors import DropAutError, check_choice
+from ..errors import DropAutError, check_choice, check_count
+from ..heads.sample import sample_batches
 from ..layers import AutoDropout, named_layers
 from ..layers.config import checked_patterns
 from ..patching.models import refresh_guards
 from .objectives import CachedObjective, Head, ModelObjective, Objective
 from .projection import project
 from .scale_judging import ValidationScore, describe_fit, run_trial
-from .scale_sites import owner_of, scale_layers
+from .scale_sites import scale_layers
 
 LEARNING_RATES = {"projected": 1e-2, "paper": 1e-3}
+TRAINING_ROWS = 4096  # the sample that the projected method fits to
+STEPS_PER_EPOCH = 16  # of that method, when only the classifier's input is scaled
 PENALTY = 10_000.0
 TEMPERATURE_LEARNING_RATE = 0.05
 MAX_LOG_TEMPERATURE = math.log(16)
@@ -74,6 +77,7 @@ def fit_scale_vectors(
     method: str = "projected",
     epochs: int = 20,
     learning_rate: float | None = None,
+    max_rows: int | None = None,
     before_calibration: bool = False,
     keep_scale_vectors: bool = False,
     progress: bool = False,
@@ -92,6 +96,8 @@ def fit_scale_vectors(
             so that the vector is not spent on making the model surer of its training data. "paper" centres the vector
             and penalises entries out of bounds (eq. 2 and 3); what it stores is projected too.
         learning_rate: Adam's. By default 0.01 for "projected" and 0.001 for "paper".
+        max_rows: The most training rows to read, spread over the loader. By default 4,096 for "projected", and all
+            of them for "paper".
         before_calibration: Whether `calibrate` will follow. The loss may then rise until it has.
         keep_scale_vectors: Keep the most accurate epoch's vectors even if they bring no clear gain.
         progress: Show progress bars.
@@ -101,6 +107,7 @@ def fit_scale_vectors(
         raise DropAutError(f"max_scale={max_scale}: a vector with mean 1 needs a finite bound of 1 or more.")
     if epochs < 1:
         raise DropAutError(f"epochs={epochs}: use 1 or more.")
+    check_count("max_rows", max_rows)
     for name, loader in (("train_loader", train_loader), ("validation_loader", validation_loader)):
         if isinstance(loader, Iterator):
             raise DropAutError(f"{name} can be read only once. Pass a DataLoader or a list of batches.")
@@ -112,14 +119,29 @@ def fit_scale_vectors(
         labelled_rows(model, class_scores(logits_of(output)), labels)
     layers = scale_layers(model, None if sites is None else checked_patterns(sites), example)
     bar = partial(tqdm, leave=False, delay=2) if progress else partial(tqdm, disable=True)
+    validation_batches = partial(bar, validation_loader, "Reading validation rows")
+    is_paper = method == "paper"
+    max_rows = max_rows or (None if is_paper else TRAINING_ROWS)
+
+    def training_batches() -> Iterable[Any]:
+        stage = "Reading training rows"
+        if max_rows is None:
+            return bar(train_loader, stage)
+        return sample_batches(train_loader, max_rows, stage if progress else None)
+
     with eval_mode(model), _frozen(model), _uniform(list(layers.values())), torch.enable_grad():
-        train, validation = _objectives(model, list(layers.values()), example, [train_loader, validation_loader], bar)
+        train: Objective = ModelObjective(model, list(layers.values()), training_batches)
+        validation: Objective = ModelObjective(model, list(layers.values()), validation_batches)
+        if head := Head.after(list(layers.values()), model, example):
+            steps = None if is_paper else STEPS_PER_EPOCH
+            train = CachedObjective(model, head, training_batches(), steps)
+            validation = CachedObjective(model, head, validation_batches())
         uniform = [torch.ones_like(layer.scale) for layer in layers.values()]
         before = run_trial(validation, uniform).uniform
         descent = _Descent(uniform, method, max_scale, learning_rate or LEARNING_RATES[method])
         candidates = []
         for epoch in bar(range(1, epochs + 1), "Fitting scale vectors"):
-            for batch in bar(train.batches(for_training=True), f"Epoch {epoch}"):
+            for batch in train.batches(for_training=True):
                 descent.step(*train.predict(batch, descent.vectors()))
             vectors = [project(vector, max_scale) for vector in descent.vectors()]
             trial = run_trial(validation, vectors)
@@ -171,21 +193,6 @@ class _Descent:
             self._log_temperature.data.clamp_(-MAX_LOG_TEMPERATURE, MAX_LOG_TEMPERATURE)
             for vector in self._free:
                 vector.data = project(vector, self._max_scale)
-
-
-def _objectives(
-    model: nn.Module,
-    layers: list[AutoDropout],
-    example: Any,
-    loaders: Sequence[Iterable[Any]],
-    bar: Callable[[Iterable[Any], str], Iterable[Any]],
-) -> Sequence[Objective]:
-    site = layers[0].site
-    if len(layers) == 1 and site.head and site.sink is not None and (owner := owner_of(model, layers[0])):
-        classifier = owner.get_submodule(site.sink)
-        if type(classifier) is nn.Linear and (head := Head(model, classifier)).read(example)[0]:
-            return [CachedObjective(model, head, bar(loader, "Reading features")) for loader in loaders]
-    return [ModelObjective(model, layers, loader) for loader in loaders]
 
 
 @contextmanager

@@ -57,7 +57,7 @@ def describe_fit(uniform: ValidationScore, fitted: ValidationScore, *, is_kept: 
     return (
         f"{verdict} On validation they took accuracy from {uniform.accuracy:.2%} to {fitted.accuracy:.2%}, and "
         f"log-loss from {uniform.loss:.4f} to {fitted.loss:.4f} "
-        f"({uniform.calibrated_loss:.4f} to {fitted.calibrated_loss:.4f} at the best temperature for each)."
+        f"({uniform.calibrated_loss:.4f} to {fitted.calibrated_loss:.4f} after temperature scaling)."
     )
 
 

@@ -3,6 +3,7 @@
 import json
 import shlex
 import shutil
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -17,12 +18,14 @@ from helpers import (
     cli,
     error_of,
     patched_weights_of,
+    results_of,
     review_rows,
     train,
     weights_of,
     write_reviews,
 )
 from hf_dropaut.cli.tasks import task_named
+from hf_dropaut.cli.training import metrics, scores
 from hf_dropaut.cli.training.arguments import parse_settings, public_command
 from hf_dropaut.cli.training.facts import is_still_improving
 from hf_dropaut.cli.training.scores import confusions, reliability
@@ -70,6 +73,21 @@ def test_the_model_without_its_vector_is_scored_at_its_own_temperature(tmp_path)
     torch.testing.assert_close(heads[0] * temperatures[0], heads[1] * temperatures[1])
 
 
+def test_one_pass_over_the_test_set_scores_the_model_with_and_without_its_vector(tmp_path, text_run, monkeypatch):
+    flags = ("scale", text_run, "--epochs", 3, "--keep_scale_vectors", "--output_dir")
+    passes = []
+    monkeypatch.setattr(metrics, "with_progress", lambda items, stage, *_: passes.append(stage) or items)
+    assert cli(*flags, tmp_path / "one") == 0
+    assert sum("test" in stage for stage in passes) == 1
+    monkeypatch.setattr(scores, "Head", SimpleNamespace(after=lambda *_: None))
+    assert cli(*flags, tmp_path / "two") == 0
+    assert sum("test" in stage for stage in passes) == 3
+    one, two = results_of(tmp_path / "one"), results_of(tmp_path / "two")
+    assert one["test_log_loss"] == pytest.approx(two["test_log_loss"], rel=1e-4)
+    assert one["test_uniform"] == pytest.approx(two["test_uniform"], rel=1e-4)
+    assert one["test_log_loss"] != pytest.approx(one["test_uniform"]["log_loss"], rel=1e-3)
+
+
 def test_test_rows_that_were_trained_on_are_also_left_out(tmp_path, capsys):
     rows = [(f"{text} {index}", label) for index, (text, label) in enumerate(review_rows(120))]
     other = {"negative": "positive", "positive": "negative"}
@@ -93,8 +111,8 @@ def test_test_rows_that_were_trained_on_are_also_left_out(tmp_path, capsys):
 
 def test_a_run_ends_with_its_scores_and_a_command_that_works(tmp_path, reviews, capsys):
     results = train(tmp_path / "it's here", *TEXT_FLAGS, *QUICK, "--train_file", reviews, "--max_steps", 2)
-    *_, scores, _, predict, push = capsys.readouterr().out.splitlines()
-    assert f"{results['test_accuracy']:.2%} on test" in scores
+    *_, last_scores, _, predict, push = capsys.readouterr().out.splitlines()
+    assert f"{results['test_accuracy']:.2%} on test" in last_scores
     assert shlex.split(push)[:3] == ["hf-dropaut", "push", str(tmp_path / "it's here")]
     assert cli(*shlex.split(predict)[1:]) == 0
 

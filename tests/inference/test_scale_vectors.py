@@ -109,6 +109,17 @@ def test_the_calibrated_loss_is_what_calibrate_then_reaches():
     assert calibrate(model, task(512, 1)).log_loss_after == pytest.approx(report.after.calibrated_loss, abs=1e-4)
 
 
+@pytest.mark.parametrize(("options", "rows"), [({}, 4096), ({"max_rows": 512}, 512), ({"method": "paper"}, 8192)])
+def test_the_model_reads_a_sample_of_the_training_rows_once(options, rows):
+    model, seen = classifier(), []
+    x, labels = (torch.cat(parts) for parts in zip(*task(8192, 0), strict=True))
+    by_class = DataLoader(TensorDataset(x[labels.argsort()], labels.sort().values), 32)
+    model.register_forward_pre_hook(lambda _, args: seen.append(len(args[0])))
+    report = hd.fit_scale_vectors(model, by_class, task(512, 1), epochs=4, **options)
+    assert 0 <= sum(seen) - rows - 512 <= 4 * 32  # the first batch also shows where the classifier is
+    assert report.after.accuracy > report.before.accuracy + 0.05
+
+
 def test_past_the_limit_the_cache_holds_a_sample(monkeypatch):
     monkeypatch.setattr(objectives, "MAX_CACHE_BYTES", 300 * 8 * 4)
     model = classifier().eval()

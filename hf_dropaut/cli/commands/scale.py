@@ -1,6 +1,7 @@
 """`hf-dropaut scale`: fitting scale vectors to a saved classifier, whether or not it was trained here."""
 
 import json
+import math
 import warnings
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, fields, replace
@@ -34,7 +35,7 @@ from ..storage.folders import (
 from ..tasks import classification
 from ..training.arguments import RECIPE_FILE, Parser, overridden, read_recipe
 from ..training.facts import describe_data
-from ..training.finish import calibrate_on_validation, fit_once, scores_on_all_tokens, write_run
+from ..training.finish import calibrate_on_validation, fit_once, write_run
 from ..training.known_classes import match_classes
 from ..training.scores import final_scores
 from ..training.settings import TrainSettings, split_commas
@@ -48,7 +49,7 @@ class ScaleSettings(DataSettings):
     sites: list[str] | None = flag(None, "Site names or globs. Default: the classifier's input.")
     max_scale: float = flag(2.0, "The largest entry of a vector.")
     method: str = flag("projected", "projected or paper.")
-    epochs: int = flag(20, "Passes of Adam over the training data.")
+    epochs: int = flag(20, "Passes over a sample of the training data, or all of it with --method paper.")
     keep_scale_vectors: bool = flag(False, "Keep the fit even if it brings no clear gain. Default: as in the run.")
     no_calibration: bool = flag(False, "Do not fit a temperature afterwards. Default: as in the run.")
     output_dir: str | None = flag(None, "Where the result goes. Default: the run's own folder.")
@@ -113,10 +114,7 @@ def _rescale_into(
     is_current = not describes_other_weights(source)
     earlier = read_results(source) if is_current else {}
     described = describe_data(run, splits)
-    results = final_scores(
-        model, data, splits.test_in_train(), size, run.mc_samples, run.seed, is_calibrated=run.calibrates
-    )
-    results |= scores_on_all_tokens(model, data, size)
+    results = final_scores(model, data, splits.test_in_train(), run, earlier.get("run", {}).get("epochs", math.inf))
     results |= {"scale_vectors": fitted} | _methods_of(earlier, calibration)
     results["run"] = earlier["run"] if "command" in earlier.get("run", {}) else described
     results["run"]["images"] = described["images"]
@@ -132,7 +130,7 @@ def _rescale_into(
     texts = {file: (source / file).read_text(encoding="utf-8") for file in copied if (source / file).is_file()}
     history = json.loads(texts.get(HISTORY_FILE, "{}"))
     with needing_room(target):
-        write_run(target, model, data, results, texts, history, size, patched=patched)
+        write_run(target, model, data, results, texts, history, size, patched=patched, source=name)
     return results
 
 

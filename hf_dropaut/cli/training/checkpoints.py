@@ -4,7 +4,8 @@ import json
 import os
 import re
 import shutil
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -23,7 +24,10 @@ from ..storage.ownership import follow_umask
 FORMAT_VERSION = 4
 PARTIAL = ".partial"
 RESUME_WITH_ROOM = "Free some space, and run the same command with --resume_from_checkpoint latest."
-DATA_CONTENT = "a digest of the data"  # a key of the identity
+# Keys of a run's identity.
+DATA_CONTENT = "a digest of the data"
+GIVEN = "the settings that were not left at their defaults"
+_STARTED = ".started"  # marks the folder of a run that may have no checkpoint yet
 _TRAINING_STATE = "training_state"
 _PROGRESS, _BEST = "progress.json", "best.safetensors"
 _NAME, _ATTEMPT = re.compile(r"checkpoint-(\d+)"), re.compile(r"unfinished-(\d+)")
@@ -55,20 +59,40 @@ def checkpoints_in(folder: Path) -> list[Path]:
 def attempts_in(folder: Path) -> list[Path]:
     """The folders of runs that began while `folder` held another's work, oldest first."""
     found = {int(match[1]): path for path in folder.glob("unfinished-*") if (match := _ATTEMPT.fullmatch(path.name))}
-    return [found[number] for number in sorted(found) if checkpoints_in(found[number])]
+    attempts = [found[number] for number in sorted(found)]
+    return [path for path in attempts if (path / _STARTED).is_dir() or checkpoints_in(path)]
 
 
-def work_folder(folder: Path, resumed: Path | None, *, is_finished: bool) -> Path:
-    """Where a run's checkpoints go. Whatever `folder` holds stays as it is until the run is whole."""
+def work_folder(folder: Path, resumed: Path | None, inner: str, *, is_finished: bool) -> Path:
+    """Where a run's checkpoints go. Whatever `folder` and its subfolder `inner` hold stays until the run is whole."""
     home = resumed and resumed.resolve().parent
-    for attempt in attempts_in(folder):
-        if attempt.resolve() == home:
-            return attempt
-    others = set(folder.glob("checkpoint-*")) - set(checkpoints_in(folder) if home == folder.resolve() else ())
-    if not (is_finished or others or attempts_in(folder)):
+    attempts = attempts_in(folder)
+    if attempts and (attempts[-1].resolve() == home or not checkpoints_in(attempts[-1])):
+        return attempts[-1]
+    others = {*folder.glob("checkpoint-*"), *checkpoints_in(folder / inner)}
+    if home == folder.resolve():
+        others -= {*checkpoints_in(folder), *checkpoints_in(folder / inner)}
+    if not (is_finished or others or attempts):
         return folder
     numbers = (int(match[1]) for path in folder.iterdir() if (match := _ATTEMPT.fullmatch(path.name)))
     return folder / f"unfinished-{max(numbers, default=0) + 1}"
+
+
+@contextmanager
+def as_latest_run(work: Path, folder: Path, resumed: Path | None) -> Iterator[None]:
+    """From now on "latest" means the run in `work`, even before its first checkpoint, unless the run is refused."""
+    latest = _latest(folder)
+    goes_on = resumed is not None and latest is not None and resumed.resolve().parent == latest.resolve().parent
+    if work == folder or goes_on or work.exists():
+        yield
+        return
+    (work / _STARTED).mkdir(parents=True)
+    try:
+        yield
+    except DropAutError as error:
+        if RESUME_WITH_ROOM not in str(error) and not checkpoints_in(work):
+            shutil.rmtree(work, ignore_errors=True)
+        raise
 
 
 def promote(work: Path, folder: Path, inner: str) -> None:
@@ -83,7 +107,7 @@ def promote(work: Path, folder: Path, inner: str) -> None:
         elif work != folder:  # another program's checkpoint has that name
             remove(checkpoint)
     for place in folder.glob("unfinished-*"):
-        for empty in (place / inner, place) if _ATTEMPT.fullmatch(place.name) else ():
+        for empty in (place / _STARTED, place / inner, place) if _ATTEMPT.fullmatch(place.name) else ():
             with suppress(OSError):
                 empty.rmdir()
 
@@ -118,8 +142,11 @@ def _read(checkpoint: Path) -> dict[str, Any]:
     return migrations.checkpoint(saved)
 
 
-def flags_of(checkpoint: Path) -> dict[str, Any]:
-    return {name.removeprefix("--"): value for name, value in _read(checkpoint)["identity"].items()}
+def defaults_of(checkpoint: Path) -> dict[str, Any]:
+    """The values that the run took for the flags that it was not given. Older checkpoints list all flags."""
+    identity = _read(checkpoint)["identity"]
+    flags = {name.removeprefix("--"): value for name, value in identity.items()}
+    return {name: value for name, value in flags.items() if name not in identity.get(GIVEN, ())}
 
 
 def read_progress(checkpoint: Path, identity: dict[str, Any]) -> Progress:
@@ -131,7 +158,7 @@ def read_progress(checkpoint: Path, identity: dict[str, Any]) -> Progress:
                 f"The training or validation data have changed since {checkpoint} was made. "
                 "Restore them, or start again with --overwrite_output_dir."
             )
-        if name in identity and identity[name] != then:
+        if name in identity and name != GIVEN and identity[name] != then:
             raise DropAutError(
                 f"{checkpoint} was made with {name} = {then}, but this run has {identity[name]}. "
                 "Resume with the original flags and data, or start again with --overwrite_output_dir."

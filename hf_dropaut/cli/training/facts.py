@@ -42,6 +42,17 @@ def describe_run(
     }
 
 
+def describe_optimisation(settings: TrainSettings, total_steps: int, batch_size: int) -> dict[str, Any]:
+    warmup = round(settings.warmup_ratio * total_steps) if settings.warmup_steps is None else settings.warmup_steps
+    return {
+        "optimizer": settings.optim,
+        "learning_rate": settings.learning_rate,
+        "schedule": settings.lr_scheduler_type,
+        "warmup_steps": 0 if settings.lr_scheduler_type == "constant" else warmup,
+        "batch_size": batch_size,
+    }
+
+
 def describe_methods(results: Mapping[str, Result]) -> dict[str, Any]:
     """Each method's figures under its name, or None. "methods" has the same in words, for the card and the terminal."""
     figures = {name: asdict(result) for name, result in results.items()}  # type: ignore[call-overload]

@@ -11,18 +11,18 @@ from torch import distributed, nn
 
 from accelerate import PartialState
 from hf_dropaut.inference import Calibration, calibrate, fit_scale_vectors, unit_statistics
+from hf_dropaut.inference.scale import TRAINING_ROWS
 from hf_dropaut.inference.scale_sites import scale_layers
 from hf_dropaut.layers import named_layers
 from hf_dropaut.patching.models import refresh_guards
-from hf_dropaut.skipping import all_tokens, networks_of
 
-from ..data.batching import load_batches, ordered_batches, shuffled_batches, spread_batch
+from ..data.batching import load_batches, ordered_batches, spread_batch
 from ..reporting.kept_tokens import draw_kept_tokens
 from ..reporting.plots import draw_plots
 from ..storage.folders import plain_if_foldable, write_model_folder
 from ..storage.ownership import staged
+from ..storage.sentence_transformers import copy_sentence_transformers_files
 from .command_run import validation_batches
-from .metrics import measure
 from .settings import TrainSettings
 from .setup import Data
 
@@ -32,10 +32,11 @@ PROBE_EXAMPLES = 64  # that rates and activations are measured on
 def fit_once(model: Any, data: Data, settings: TrainSettings, **options: Any) -> dict[str, Any]:
     """Fit scale vectors in the main process, and give every process the result. `options` beat the flags."""
     batch_size = settings.eval_batch_size
-    from_flags: dict[str, Any] = {
+    options = {
         "method": settings.scale_method,
         "before_calibration": settings.calibrates,
         "keep_scale_vectors": settings.keep_scale_vectors,
+        **options,
     }
     shared: list[Any] = [None]
     # NCCL gives up on a process after ten minutes, and a fit can take longer.
@@ -44,9 +45,11 @@ def fit_once(model: Any, data: Data, settings: TrainSettings, **options: Any) ->
     )
     if PartialState().is_main_process:
         rng = np.random.default_rng(settings.seed)
-        train = load_batches(data.train, shuffled_batches(data.train, batch_size, 1, rng))
+        rows = rng.permutation(len(data.train.labels))[: None if options["method"] == "paper" else TRAINING_ROWS]
+        batches = ordered_batches(data.train, batch_size, rows)
+        train = load_batches(data.train, [batches[index] for index in rng.permutation(len(batches))])
         validation = load_batches(data.validation, ordered_batches(data.validation, batch_size))
-        shared = [fit_scale_vectors(model, train, validation, progress=True, **from_flags | options)]
+        shared = [fit_scale_vectors(model, train, validation, progress=True, **options)]
     if waiting_room is not None:
         distributed.broadcast_object_list(shared, group=waiting_room)
     (report,) = shared
@@ -61,15 +64,6 @@ def fit_once(model: Any, data: Data, settings: TrainSettings, **options: Any) ->
         "validation_fitted": asdict(report.fitted),
         "summary": str(report),
     }
-
-
-def scores_on_all_tokens(model: nn.Module, data: Data, batch_size: int) -> dict[str, Any]:
-    """For a model that skips tokens, the test scores of its stock weights, which read them all."""
-    networks = networks_of(model)
-    if networks is None or not networks.skips:
-        return {}
-    with all_tokens(model):
-        return {"test_all_tokens": data.task.summarise(measure(model, data.test, batch_size, data.task))}
 
 
 def calibrate_on_validation(model: nn.Module, data: Data, batch_size: int, seed: int) -> Calibration:
@@ -87,10 +81,12 @@ def write_run(
     batch_size: int,
     *,
     patched: bool,
+    source: str | None = None,
 ) -> None:
     """Write a loadable model with its card, its plots and `texts`, which are further files by name.
 
-    The model is saved as its export, unless it cannot be folded or is to stay `patched`.
+    The model is saved as its export, unless it cannot be folded or is to stay `patched`. If it is the model saved
+    as `source`, it keeps that one's sentence-transformers files.
     """
     print("Writing the model, its card and its plots", flush=True)
     rates, activations = unit_statistics(model, spread_batch(data.validation, min(PROBE_EXAMPLES, batch_size)))
@@ -99,6 +95,8 @@ def write_run(
     with staged(folder) as stage:
         for name, text in texts.items():
             (stage / name).write_text(text, encoding="utf-8")
+        if source is not None:
+            copy_sentence_transformers_files(source, stage)
         draw_plots(stage, history, rates, activations, vectors, results.get("reliability", ()))
         draw_kept_tokens(stage, model, data.processor)
         write_model_folder(stage, data.task, model, data.processor, results, plain=plain)

@@ -1,8 +1,10 @@
 """Scoring a model on a split, in one process or several."""
 
+from collections.abc import Iterable
+
 import numpy as np
 from accelerate.utils import gather_object
-from torch import nn
+from torch import Tensor, nn
 
 from accelerate import PartialState
 from hf_dropaut.batches import held_out_pass
@@ -27,15 +29,20 @@ def measure(
     indices: np.ndarray | None = None,
     samples: int = 0,
     workers: int = 0,
+    stage: str = "Scoring",
 ) -> np.ndarray:
     """The task's row of figures for each example, or for those at `indices`, in their order.
 
     With `samples`, the predictions are made by Monte Carlo.
     """
     batches = my_share(ordered_batches(examples, batch_size, indices))
-    figures = task.measurements(model, examples, batches, samples, workers)
+    return gather_rows(model, task.measurements(model, examples, batches, samples, workers), batches, stage)
+
+
+def gather_rows(model: nn.Module, figures: Iterable[Tensor], batches: list[np.ndarray], stage: str) -> np.ndarray:
+    """Compute `figures`, one tensor for each of this process's `batches`. Returns all processes' rows in order."""
     if PartialState().is_main_process:
-        figures = with_progress(figures, "Scoring", len(batches), "batch")
+        figures = with_progress(figures, stage, len(batches), "batch")
     with held_out_pass(model):
         rows = [row for part in figures for row in part.tolist()]
     places = gather_object([int(place) for batch in batches for place in batch])

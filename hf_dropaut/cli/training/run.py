@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections.abc import Collection
-from contextlib import nullcontext
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -14,31 +14,34 @@ from torch import nn
 
 from accelerate import Accelerator
 from hf_dropaut.errors import DropAutError
+from hf_dropaut.saved.checksum import weights_checksum
 from hf_dropaut.steering import Steering
 
 from ..data.report import describe_reading
 from ..data.splits import with_validation_in_train
-from ..ignored_flags import check_none_ignored
+from ..ignored_flags import changed_flags, check_none_ignored
 from ..sharing.hub import ensure_repo
 from ..sharing.publish import push
 from ..storage.disk import locked, needing_room
 from ..storage.folders import HISTORY_FILE, RESULTS_FILE, check_replaceable, check_run_folder
 from ..storage.ownership import check_not_replaced
-from .arguments import PATHS, RECIPE_FILE, resolved_recipe
+from .arguments import PATHS, RECIPE_FILE, is_local, resolved_recipe
 from .checkpoints import (
     DATA_CONTENT,
+    GIVEN,
     RESUME_WITH_ROOM,
     Checkpoints,
+    as_latest_run,
     attempts_in,
     checkpoints_in,
+    defaults_of,
     find_checkpoint,
-    flags_of,
     promote,
     work_folder,
 )
 from .defaults import with_defaults
-from .facts import describe_methods, describe_run
-from .finish import fit_once, scores_on_all_tokens, write_run
+from .facts import describe_methods, describe_optimisation, describe_run
+from .finish import fit_once, write_run
 from .fit import RETRAIN, fit, start_accelerator
 from .scores import final_scores
 from .settings import TrainSettings, split_commas
@@ -56,6 +59,8 @@ _FREE_ON_RESUME = (
     "no_average",
     "scale_method",
     "mc_samples",
+    "onnx",
+    "torch_compile",
     "hub_dataset_id",
     "license",
 )
@@ -71,20 +76,31 @@ def train(settings: TrainSettings, typed: Collection[str] = ()) -> dict[str, Any
         raise DropAutError("Say where the model should go with --output_dir.")
     folder = Path(settings.output_dir)
     accelerator = start_accelerator(folder, settings.mixed_precision, split_commas(settings.report_to) or ())
-    with locked(folder) if accelerator.is_main_process else nullcontext():
-        return _train_in(folder, settings, typed, accelerator)
+    with ExitStack() as stack:
+        if accelerator.is_main_process:
+            stack.enter_context(locked(folder))
+        checkpoint = find_checkpoint(settings.resume_from_checkpoint, folder)
+        _check_output_dir(folder, overwrite=settings.overwrite_output_dir, resume=bool(settings.resume_from_checkpoint))
+        check_not_replaced(folder, [getattr(settings, name) for name in PATHS], settings.model_name_or_path)
+        work = work_folder(folder, checkpoint, RETRAIN, is_finished=(folder / RESULTS_FILE).exists())
+        accelerator.wait_for_everyone()  # all have looked at the folder before it changes
+        if accelerator.is_main_process:
+            stack.enter_context(as_latest_run(work, folder, checkpoint))
+        return _train_in(folder, work, checkpoint, settings, typed, accelerator)
 
 
 def _train_in(
-    folder: Path, settings: TrainSettings, typed: Collection[str], accelerator: Accelerator
+    folder: Path,
+    work: Path,
+    checkpoint: Path | None,
+    settings: TrainSettings,
+    typed: Collection[str],
+    accelerator: Accelerator,
 ) -> dict[str, Any] | None:
-    checkpoint = find_checkpoint(settings.resume_from_checkpoint, folder)
-    settings = settings.continuing(flags_of(checkpoint)) if checkpoint else settings
+    given = changed_flags(settings)
+    settings = settings.continuing(defaults_of(checkpoint)) if checkpoint else settings
     typed = () if checkpoint else typed  # a run goes on only with the flags that it began with
     check_none_ignored(settings, typed)
-    _check_output_dir(folder, overwrite=settings.overwrite_output_dir, resume=bool(settings.resume_from_checkpoint))
-    check_not_replaced(folder, [getattr(settings, name) for name in PATHS], settings.model_name_or_path)
-    work = work_folder(folder, checkpoint, is_finished=(folder / RESULTS_FILE).exists())
     repo = settings.hub_model_id or folder.resolve().name
     if settings.push_to_hub and accelerator.is_main_process:
         ensure_repo(repo, private=settings.private, licence=settings.license)
@@ -98,11 +114,11 @@ def _train_in(
     settings.check()  # again, now that the task is known
     check_none_ignored(settings, typed)
     recipe = resolved_recipe(settings)
-    identity = _identity(recipe, setup, accelerator.num_processes)
+    identity = _identity(recipe, setup, accelerator.num_processes) | {GIVEN: given}
     recipe_text = yaml.safe_dump(recipe, sort_keys=False, allow_unicode=True)
     check_run_folder(folder, data.processor, RECIPE_FILE)
-    given = Path(settings.recipe or "")
-    if given.is_file() and given.read_text("utf-8-sig", "replace") != recipe_text and not checkpoint:
+    recipe_file = Path(settings.recipe or "")
+    if recipe_file.is_file() and recipe_file.read_text("utf-8-sig", "replace") != recipe_text and not checkpoint:
         check_not_replaced(folder, [settings.recipe])
     if accelerator.is_main_process:
         _report(setup, settings, is_inferred=is_inferred)
@@ -114,15 +130,16 @@ def _train_in(
     checkpoints = Checkpoints(accelerator, work, identity, settings.save_total_limit, is_model=not settings.lora)
     loop, progress = fit(accelerator, setup, settings, checkpoints, resume=checkpoint, on_start=on_start)
     model, steering = loop.model, loop.steering
+    optimisation = describe_optimisation(settings, loop.total_steps, loop.batch_size)
     del loop  # with the optimiser's state, which makes room for the export
     accelerator.free_memory()
 
     size = settings.eval_batch_size
-    results = _finish_and_score(model, steering, setup, settings)
+    results = _finish_and_score(model, steering, setup, settings, progress.validation[-1]["epoch"])
     if setup.all_data:  # the retrained model has seen the validation data
         results |= {f"validation_{name}": value for name, value in progress.best_metrics().items()}
         results["conformal"] = None
-    results["run"] = describe_run(settings, setup.splits, progress, accelerator)
+    results["run"] = describe_run(settings, setup.splits, progress, accelerator) | optimisation
     accelerator.log({name: value for name, value in results.items() if isinstance(value, float)}, step=progress.step)
     accelerator.end_training()
     if not accelerator.is_main_process:
@@ -141,19 +158,16 @@ def _train_in(
     return results
 
 
-def _finish_and_score(model: nn.Module, steering: Steering, setup: Setup, settings: TrainSettings) -> dict[str, Any]:
+def _finish_and_score(
+    model: nn.Module, steering: Steering, setup: Setup, settings: TrainSettings, epochs: float
+) -> dict[str, Any]:
     data = setup.data
-    size = settings.eval_batch_size
     vectors = None
     if data.task.has_classes and not settings.no_scale_vectors:
         vectors = fit_once(model, data, settings)
     steering.finish()
     trained_on = with_validation_in_train(setup.splits) if setup.all_data else setup.splits
-    in_train = trained_on.test_in_train()
-    results = final_scores(
-        model, data, in_train, size, settings.mc_samples, settings.seed, is_calibrated=settings.calibrates
-    )
-    results |= scores_on_all_tokens(model, data, size)
+    results = final_scores(model, data, trained_on.test_in_train(), settings, epochs)
     return results | {"scale_vectors": vectors} | describe_methods(steering.results)
 
 
@@ -188,6 +202,8 @@ def _identity(recipe: dict[str, Any], setup: Setup, processes: int) -> dict[str,
         labels = np.concatenate([[], *part.labels]) if part.labels.dtype == object else part.labels
         digest.update(labels.tobytes() + (b"" if part.lengths is None else part.lengths.tobytes()))
     flags = {f"--{name}": value for name, value in recipe.items() if name not in _FREE_ON_RESUME}
+    if base := setup.source.model_name_or_path:  # a folder may move, so it is known by its weights
+        flags |= {"base model weights": weights_checksum(Path(base))[:12]} if is_local(base) else {"base model": base}
     return flags | {
         "the number of processes": processes,
         DATA_CONTENT: setup.splits.digest(),

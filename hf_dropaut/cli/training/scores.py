@@ -6,93 +6,114 @@ from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
+import torch
 from accelerate.utils import set_seed
-from torch import nn
+from torch import Tensor, nn
 
 from accelerate import PartialState
+from hf_dropaut.batches import held_out_pass
 from hf_dropaut.inference import drop_rates
+from hf_dropaut.inference.objectives import Head
 from hf_dropaut.inference.scale import uniform_scaling
 from hf_dropaut.layers import named_layers
+from hf_dropaut.skipping import all_tokens, networks_of
 
-from ..data.batching import spread_batch
+from ..data.batching import Batch, load_batches, ordered_batches, spread_batch
 from ..data.splits import stratified_order
 from ..reporting.plots import RELIABILITY_BINS
 from .finish import PROBE_EXAMPLES, calibrate_on_validation
-from .metrics import measure
+from .metrics import gather_rows, measure, my_share
+from .settings import TrainSettings
 from .setup import Data
 from .uncertainty import describe_errors
 
-MC_EXAMPLES = 2000  # the comparison of inference methods uses at most this many test examples
+MC_EXAMPLES = 2000  # Monte Carlo is scored on at most this many test examples
+LEAST_MC_EXAMPLES = 500
+TRAINED_PER_MC_EXAMPLE = 50  # between those bounds, 8 samples cost a twentieth of training
 CONFUSIONS = 5
+_TEST = "Scoring the test set"
 
 
 def final_scores(
-    model: nn.Module,
-    data: Data,
-    in_train: np.ndarray,
-    batch_size: int,
-    mc_samples: int,
-    seed: int,
-    *,
-    is_calibrated: bool,
+    model: nn.Module, data: Data, in_train: np.ndarray, settings: TrainSettings, epochs: float
 ) -> dict[str, Any]:
-    """Score the finished model. `in_train` says of each test row whether the model was trained on a copy of it."""
-    task = data.task
-    validation_rows = measure(model, data.validation, batch_size, task)
-    validation = task.summarise(validation_rows)
-    rows = measure(model, data.test, batch_size, task)
-    test = task.summarise(rows)
+    """Score the finished model. `in_train` says of each test row whether the model was trained on a copy of it.
 
-    results: dict[str, Any] = {f"validation_{name}": value for name, value in validation.items()}
-    results |= {f"test_{name}": value for name, value in test.items()}
+    The `epochs` that it was trained for limit what is spent on Monte Carlo.
+    """
+    task = data.task
+    size = settings.eval_batch_size
+
+    def unseen(rows: np.ndarray) -> dict[str, float]:
+        return {"examples": int((~in_train).sum()), **({} if in_train.all() else task.summarise(rows[~in_train]))}
+
+    validation_rows = measure(model, data.validation, size, task, stage="Scoring the validation set")
+    results: dict[str, Any] = {f"validation_{name}": value for name, value in task.summarise(validation_rows).items()}
+    count = round(np.clip(epochs * len(data.train.labels) / TRAINED_PER_MC_EXAMPLE, LEAST_MC_EXAMPLES, MC_EXAMPLES))
+    rows, uniform_rows, inference = _ways_of_predicting(model, data, settings, count)
+    results |= {f"test_{name}": value for name, value in task.summarise(rows).items()}
+    results["test_uniform"] = task.summarise(uniform_rows)
     if in_train.any():
-        unseen = {} if in_train.all() else task.summarise(rows[~in_train])
-        results["test_unseen"] = {"examples": int((~in_train).sum()), **unseen}
-    results["drop_rates"] = drop_rates(model, spread_batch(data.validation, min(PROBE_EXAMPLES, batch_size)))
-    results["conformal"] = describe_errors(model, data, validation_rows, batch_size)
+        results["test_unseen"] = unseen(rows)
+    if (networks := networks_of(model)) is not None and networks.skips:
+        with all_tokens(model):
+            stock_rows = measure(model, data.test, size, task, stage=f"{_TEST} with no token skipped")
+        results["test_all_tokens"] = task.summarise(stock_rows)
+        if in_train.any():
+            results["test_unseen_all_tokens"] = unseen(stock_rows)
+    results["drop_rates"] = drop_rates(model, spread_batch(data.validation, min(PROBE_EXAMPLES, size)))
+    results["conformal"] = describe_errors(model, data, validation_rows, size)
     if not task.has_classes:
-        return results | {"test_uniform": test}
+        return results
 
     predicted, true, confidences = rows[:, :3].T  # as `Classification.measure` has them
     results["reliability"] = reliability(confidences, predicted == true)
     results["confusions"] = confusions(true.astype(int), predicted.astype(int), data.classes)
-    return results | _ways_of_predicting(model, data, test, batch_size, mc_samples, seed, is_calibrated=is_calibrated)
+    return results | {"inference": inference}
 
 
 def _ways_of_predicting(
-    model: nn.Module,
-    data: Data,
-    test: dict[str, float],
-    batch_size: int,
-    mc_samples: int,
-    seed: int,
-    *,
-    is_calibrated: bool,
-) -> dict[str, Any]:
-    """The model, whose scores are `test`, beside itself without scale vectors, and by Monte Carlo."""
+    model: nn.Module, data: Data, settings: TrainSettings, mc_examples: int
+) -> tuple[np.ndarray, np.ndarray, dict[str, Any]]:
+    """The test rows' figures with scale vectors and without, and both scores beside Monte Carlo's on the same rows."""
+    task = data.task
+    size = settings.eval_batch_size
+    samples = settings.mc_samples if task.has_classes else 0
+    scaled = [layer for layer in named_layers(model).values() if layer.scaled and task.has_classes]
+    with held_out_pass(model):
+        head = Head.after(scaled, model, spread_batch(data.validation, 2)) if scaled else None
+    vector = scaled[0].scale.clone() if head else None
+    if head is None:
+        rows = uniform_rows = measure(model, data.test, size, task, stage=_TEST)
+    compared = np.arange(len(data.test.labels))
+    if samples and len(compared) > mc_examples:
+        compared = stratified_order(data.test.labels, np.random.default_rng(settings.seed))[:mc_examples]
+    inference: dict[str, Any] = {"examples": len(compared), "samples": samples}
 
-    def score(indices: np.ndarray | None, samples: int = 0) -> dict[str, float]:
-        return data.task.summarise(measure(model, data.test, batch_size, data.task, indices=indices, samples=samples))
-
-    is_scaled = any(layer.scaled for layer in named_layers(model).values())
-    count = len(data.test.labels)
-    sample = None
-    if mc_samples and count > MC_EXAMPLES:
-        count = MC_EXAMPLES
-        sample = stratified_order(data.test.labels, np.random.default_rng(seed))[:count]
-    scaled = test if sample is None else score(sample)
-    inference = {"examples": count, "samples": mc_samples, "uniform": scaled, "non_uniform": scaled}
-    uniform = test
     with uniform_scaling(model), _head_restored(model, len(data.classes)):
-        if is_scaled:
-            if is_calibrated:  # the vectors' temperature would be unfair to the model without them
-                calibrate_on_validation(model, data, batch_size, seed)
-            uniform = score(None)
-            inference["uniform"] = uniform if sample is None else score(sample)
-        if mc_samples:
-            set_seed(seed + PartialState().process_index)
-            inference["monte_carlo"] = score(sample, mc_samples)
-    return {"test_uniform": uniform, "inference": inference}
+        if scaled and settings.calibrates:  # the vectors' temperature would be unfair to the model without them
+            calibrate_on_validation(model, data, size, settings.seed)
+        if head is not None and vector is not None:
+            batches = my_share(ordered_batches(data.test, size))
+            both = (_with_and_without(vector, head, data, batch) for batch in load_batches(data.test, batches))
+            rows, uniform_rows = gather_rows(model, both, batches, _TEST).swapaxes(0, 1)
+        elif scaled:
+            uniform_rows = measure(model, data.test, size, task, stage=f"{_TEST} without scale vectors")
+        if samples:
+            set_seed(settings.seed + PartialState().process_index)
+            sampled = measure(model, data.test, size, task, indices=compared, samples=samples, stage="Monte Carlo")
+            inference["monte_carlo"] = task.summarise(sampled)
+    if task.has_classes:
+        inference |= {"uniform": task.summarise(uniform_rows[compared]), "non_uniform": task.summarise(rows[compared])}
+    return rows, uniform_rows, inference
+
+
+def _with_and_without(vector: Tensor, head: Head, data: Data, batch: Batch) -> Tensor:
+    """(rows, 2, figures) from one run of the model without its vector. `head` has the weights that go with it."""
+    _, features, _ = head.read(batch)
+    both = (head.classify(features * vector), head.classifier(features.to(head.classifier.weight.dtype)))
+    figures = [data.task.measure(nn.Identity(), {"input": logits, "labels": batch["labels"]}, 0) for logits in both]
+    return torch.stack(figures, 1)
 
 
 @contextmanager

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import nn
@@ -41,8 +42,8 @@ class Calibration:
         if self.log_loss_before is None:
             return f"A temperature of {self.temperature:.3g} is folded into the last layer."
         return (
-            f"A temperature of {self.temperature:.3g} took the log-loss from {self.log_loss_before:.3f} "
-            f"to {self.log_loss_after:.3f} on {self.rows:,} held-out rows."
+            f"A temperature of {self.temperature:.3g}, which divides the logits, took the log-loss from "
+            f"{self.log_loss_before:.3f} to {self.log_loss_after:.3f} on {self.rows:,} held-out rows."
         )
 
 
@@ -72,7 +73,9 @@ def calibrate_unless(
         return Calibration(reason=reason)
     model = unwrap(model)
     try:
-        shares = read_in_every_process(model, held_out, lambda model, batches: read_evidence(model, batches, loss_fn))
+        shares = read_in_every_process(
+            model, held_out, partial(read_evidence, loss_fn=loss_fn), "Fitting a temperature"
+        )
         evidence = _pool(shares)
     except UnsuitableHeadError as error:
         return Calibration(reason=str(error))
