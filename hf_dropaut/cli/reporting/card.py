@@ -13,17 +13,26 @@ from hf_dropaut.errors import DropAutError
 from hf_dropaut.inference import drop_rates
 from hf_dropaut.layers import named_layers
 from hf_dropaut.patching.configs import PatchedConfig, read_record
+from hf_dropaut.patching.hub_card import INSTALL
 from hf_dropaut.patching.networks.base import PaperModel
 from hf_dropaut.sites.resolve import TIMM_WRAPPER
 from hf_dropaut.skipping import networks_of
 
 from ..tasks import Task
-from .rates import without_repeats
+from .rates import by_kind, range_of
 
 TEMPLATE = Path(__file__).parent / "card_template.md"
 PLACEHOLDER = "path/to/model"
 IMPORT_LINE = "import hf_dropaut  # lets Transformers load this model"
-_METHODS = {"uniform": "Uniform scaling", "monte_carlo": "Monte Carlo", "non_uniform": "Learned scale vectors"}
+_METHODS = {"uniform": "Without scale vectors", "monte_carlo": "Monte Carlo", "non_uniform": "With scale vectors"}
+_VARIANTS = {
+    "dropaut": "DropAut, whose AD (automatic dropout) networks predict a drop rate for each token",
+    "units": "UnitsDropAut, whose AD (automatic dropout) networks predict a drop rate for each unit of each token",
+    "bottleneck": "BottleneckDropAut, whose narrow AD (automatic dropout) networks predict a drop rate for each unit",
+    "level": "one drop rate for each dropout layer, and no AD (automatic dropout) network",
+    "fixed": "ordinary dropout",
+}
+_LONG_INPUT = 512  # tokens
 
 
 def literal(text: object) -> str:
@@ -52,7 +61,7 @@ def needs_package(saved: PreTrainedModel) -> bool:
 def loading_note(saved: PreTrainedModel, *, has_learned_file: bool) -> str:
     """The card's paragraph on what it takes to load the model. `card_updates` must know each wording."""
     if isinstance(saved.config, PatchedConfig):
-        return "This is the trainable model, and loading it needs the hf_dropaut package."
+        return f"This is the trainable model, and loading it needs the hf_dropaut package. {INSTALL}"
     if needs_package(saved):
         note = "This architecture is not part of Transformers, and loading it needs the hf_dropaut package."
     else:
@@ -60,7 +69,7 @@ def loading_note(saved: PreTrainedModel, *, has_learned_file: bool) -> str:
     if has_learned_file:
         note += " Any scale vectors are already folded into its weights."
         note += " `dropaut.safetensors` holds them and the rates, for hf_dropaut."
-    return note
+    return f"{note} {INSTALL}"
 
 
 def default_name(model: PreTrainedModel, results: Mapping[str, Any]) -> str:
@@ -107,9 +116,12 @@ def build_card(
     methods = {title: inference[key] for key, title in _METHODS.items() if key in inference}
     if not is_scaled:
         methods.pop(_METHODS["non_uniform"], None)
-    networks = networks_of(model)
-    skips = networks is not None and networks.skips
-    has_extras = skips or any(layer.scaled or layer.has_network for layer in named_layers(model).values())
+    max_length = None if is_image or processor.model_max_length > 1e6 else processor.model_max_length
+    skipped = skipped_share(model, max_length or _LONG_INPUT)
+    has_extras = skipped or any(layer.scaled or layer.has_network for layer in named_layers(model).values())
+    classes = list(config.id2label.values()) if task.names_outputs else []
+    gives_score = len(classes) == 1 and (task.has_classes or classes == ["LABEL_0"])
+    settings = read_record(config).settings
     source = json.dumps(repo or PLACEHOLDER)
     arguments = task.usage(is_image, run.get("pairs", False), config)
     return ModelCard.from_template(
@@ -120,34 +132,57 @@ def build_card(
         title=name,
         task=task,
         architecture=_architecture(config),
-        classes=list(config.id2label.values()) if task.names_outputs else [],
-        settings=read_record(config).settings,
+        noun="model that gives each input one score" if gives_score else task.noun,
+        classes=[] if gives_score else classes,
+        settings=settings,
+        variant=settings and _VARIANTS[settings.variant],
+        tokenizer=None if is_image else _describe_tokenizer(processor),
         usage=_usage(pipeline, source, needs_package, arguments),
         whole_usage=_usage_with_load(pipeline, source, is_image=is_image) if has_extras else None,
-        skips=skips,
+        skipped=skipped,
         note=note,
-        max_length=None if is_image or processor.model_max_length > 1e6 else processor.model_max_length,
+        max_length=max_length,
         results=results,
         run=run,
         scored=scored,
         methods=methods,
         is_scaled=is_scaled,
-        rates=without_repeats({site: f"{rate:.3f}" for site, rate in rates.items()}),
+        rates=by_kind(rates),
+        range_of=range_of,
         plots=plots,
     )
+
+
+def skipped_share(model: Any, tokens: int = _LONG_INPUT) -> float:
+    """The share of its blocks' work that the model skips on an input of that many tokens."""
+    networks = networks_of(model)
+    return networks.plan.skipped(networks.setting, [tokens]) if networks is not None and networks.skips else 0.0
+
+
+def _describe_tokenizer(tokenizer: Any) -> str:
+    backend = getattr(tokenizer, "backend_tokenizer", None)
+    return f"{type(backend.model if backend else tokenizer).__name__} with a vocabulary of {len(tokenizer):,} tokens"
 
 
 def _eval_results(
     task: Task, pipeline: str, results: Mapping[str, Any], scored: Mapping[str, Any]
 ) -> list[EvalResult] | None:
-    """The first two metrics, on the test rows that the model was not trained on."""
-    scores = {name: results[f"test_{name}"] for name in list(task.metrics)[:2]}
+    """The first two metrics, on the test rows that the model was not trained on.
+
+    The card goes with both the stock weights and the model that skips tokens, so each score says which it is of.
+    """
+    scores = {name: results[f"test_{name}"] for name in task.metrics}
+    stock = results.get("test_all_tokens")
     rows = scored.get("rows", {}).get("test")
     if unseen := results.get("test_unseen"):
         if not unseen["examples"]:
             return None
-        scores = {name: unseen[name] for name in scores}
+        scores = unseen
+        stock = results.get("test_unseen_all_tokens")
         rows = f"{rows}, less {scored['examples']['test'] - unseen['examples']:,} that are also training rows"
+    by_suffix = {"": scores}
+    if "test_all_tokens" in results:
+        by_suffix = {", with no token skipped": stock, ", with token skipping": scores}
     dataset = scored.get("test_dataset", scored["dataset"])
     return [
         EvalResult(
@@ -157,10 +192,12 @@ def _eval_results(
             dataset_split=scored.get("test_split"),
             dataset_args={"rows": rows} if rows else None,
             metric_type=name,
-            metric_name=task.metrics[name].title,
-            metric_value=round(value, 4),
+            metric_name=task.metrics[name].title + suffix,
+            metric_value=round(values[name], 4),
         )
-        for name, value in scores.items()
+        for suffix, values in by_suffix.items()
+        if values
+        for name in list(task.metrics)[:2]
     ]
 
 

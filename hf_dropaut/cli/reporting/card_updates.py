@@ -8,6 +8,7 @@ import yaml
 from huggingface_hub.repocard import metadata_load, metadata_save
 
 from hf_dropaut.errors import DropAutError, brief
+from hf_dropaut.patching.hub_card import INSTALL
 
 from .card import IMPORT_LINE, PLACEHOLDER, literal
 
@@ -16,7 +17,8 @@ _LOADING_NOTE = re.compile(
     r"^This (is the trainable model|architecture is not part of Transformers|is a stock Transformers model), "
     r"and loading it needs (the hf_dropaut|no other) package\."
     r"( Any scale vectors are already folded into its weights\. `dropaut\.safetensors` "
-    r"(lists them and the rates, for reference only|holds them and the rates, for hf_dropaut)\.)?",
+    r"(lists them and the rates, for reference only|holds them and the rates, for hf_dropaut)\.)?"
+    rf"( {re.escape(INSTALL)})?",
     re.MULTILINE,
 )
 _PIPELINE_SNIPPET = re.compile(

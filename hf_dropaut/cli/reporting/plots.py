@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from itertools import cycle
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ from matplotlib.figure import Figure
 from scipy import stats
 from torch import Tensor
 
-from .rates import without_repeats
+from .rates import by_kind
 
 LOSS = "plots/loss.png"
 RELIABILITY = "plots/reliability.png"
@@ -26,8 +27,8 @@ PLOTS = {
     KEPT_PATCHES: "The patches that each block computed, of a public photograph",
     LOSS: "Training and validation loss",
     RELIABILITY: "How often a prediction is right, by its confidence, on test examples",
-    RATES: "Mean drop rate of each site during training",
-    UNIT_RATES: "Mean drop rate of each unit, on validation examples",
+    RATES: "Drop rate of each kind of dropout during training",
+    UNIT_RATES: "How the mean drop rate differs between units, on validation examples",
     ACTIVATIONS: "Mean activation of each unit, on validation examples",
     SCALES: "Entries of the scale vectors",
 }
@@ -40,7 +41,7 @@ _STYLE: Any = {
 RELIABILITY_BINS = 10
 _LOSS_POINTS = 100
 _VISIBLE = 0.01  # rates that differ by less make a flat plot
-_LEAST_TOP_RATE = 0.2  # of the colour scale, which starts at 0, so that a small difference looks small
+_MOST_SITES = 16  # in the plot of units' rates
 
 
 def draw_plots(
@@ -52,14 +53,14 @@ def draw_plots(
     reliability: Sequence[Mapping[str, float]] = (),
 ) -> None:
     """Draw each plot that has something to show. The three mappings hold one value per unit, by site."""
-    rates_move = any(np.ptp(curve) > _VISIBLE for curve in _rate_curves(history).values())
-    units_differ = any(np.ptp(rates.numpy()) > _VISIBLE for rates in unit_rates.values())
+    rates_move = any(np.ptp(curves, axis=1).max() > _VISIBLE for curves in _rate_curves(history).values())
+    differing = {site: rates.numpy() for site, rates in unit_rates.items() if np.ptp(rates.numpy()) > _VISIBLE}
     drops = any(rates.any() for rates in unit_rates.values())
     plots: tuple[tuple[str, Callable[[Any, Any], None], object], ...] = (
         (LOSS, _draw_loss, history if history.get("losses") else None),
         (RELIABILITY, _draw_reliability, reliability),
         (RATES, _draw_rates, history if rates_move else None),
-        (UNIT_RATES, _draw_unit_rates, unit_rates if units_differ else None),
+        (UNIT_RATES, _draw_unit_rates, differing),
         (ACTIVATIONS, _draw_activations, activations if drops else None),
         (SCALES, _draw_scales, vectors),
     )
@@ -115,37 +116,36 @@ def _draw_reliability(axes: Any, bins: Sequence[Mapping[str, float]]) -> None:
     axes.figure.legend(loc="outside lower center", ncols=3, fontsize="small")
 
 
-def _rate_curves(history: Mapping[str, Any]) -> dict[str, tuple[float, ...]]:
-    """One curve for sites whose lines would cover each other, and none for a site that never dropped."""
+def _rate_curves(history: Mapping[str, Any]) -> dict[str, np.ndarray]:
+    """For each kind of dropout that ever dropped anything, its rates as (sites, records)."""
     records = history.get("rates")
     if not records:
         return {}
-    curves = {site: tuple(round(row["sites"][site], 3) for row in records) for site in records[0]["sites"]}
-    return without_repeats({site: curve for site, curve in curves.items() if any(curve)})
+    curves = {site: [record["sites"][site] for record in records] for site in records[0]["sites"]}
+    return {kind: np.array(rates) for kind, rates in by_kind(curves).items() if np.any(rates)}
 
 
 def _draw_rates(axes: Any, history: Mapping[str, Any]) -> None:
-    curves = _rate_curves(history)
     steps = [record["step"] for record in history["rates"]]
-    labelled = set(np.linspace(0, len(curves) - 1, min(len(curves), 12)).round())
-    for index, ((sites, rates), colour) in enumerate(zip(curves.items(), _colours(len(curves)), strict=True)):
-        label = sites if index in labelled else None
-        axes.plot(steps, rates, ".-", markersize=3, linewidth=1, color=colour, label=label)
+    for (kind, rates), style in zip(_rate_curves(history).items(), cycle(("-", "--", "-.")), strict=False):
+        sites = "" if len(rates) == 1 else f" (mean and range of {len(rates)} sites)"
+        (line,) = axes.plot(steps, rates.mean(0), style, label=f"{kind} dropout{sites}")
+        axes.fill_between(steps, rates.min(0), rates.max(0), color=line.get_color(), alpha=0.2, linewidth=0)
     axes.axvline(history["best"]["step"], color="grey", linestyle=":", label="chosen epoch")
     axes.set(xlabel="step", ylabel="drop rate", ylim=(0, None))
-    axes.figure.legend(loc="outside right center", fontsize="small")
+    axes.figure.legend(loc="outside lower center", ncols=2, fontsize="small")
 
 
-def _draw_unit_rates(axes: Any, rates: Mapping[str, Tensor]) -> None:
-    table = np.full((len(rates), max(map(len, rates.values()))), np.nan)
-    for row, values in zip(table, rates.values(), strict=True):
-        row[: len(values)] = values.numpy()
-    image = axes.imshow(
-        table, aspect="auto", interpolation="nearest", vmin=0, vmax=max(np.nanmax(table), _LEAST_TOP_RATE)
-    )
-    axes.set_yticks(range(len(rates)), list(rates), fontsize=min(9, 200 / len(rates)))
-    axes.set(xlabel="unit")
-    axes.figure.colorbar(image, label="drop rate")
+def _draw_unit_rates(axes: Any, rates: Mapping[str, np.ndarray]) -> None:
+    """The sites whose units differ most. The axis starts at 0, so that a small difference looks small."""
+    widest = sorted(rates, key=lambda site: -np.ptp(rates[site]))[:_MOST_SITES]
+    sites = [site for site in rates if site in widest]
+    low, first, median, third, high = np.array([np.percentile(rates[site], range(0, 101, 25)) for site in sites]).T
+    axes.hlines(sites, low, high, color="0.4", linewidth=1, label="all units")
+    axes.hlines(sites, first, third, linewidth=8, label="the middle half")
+    axes.plot(median, sites, "|", color="black", markersize=12, label="median")
+    axes.set(xlabel="drop rate", xlim=(0, None), ylim=(len(sites) - 0.5, -0.5))
+    axes.figure.legend(loc="outside lower center", ncols=3, fontsize="small")
 
 
 def _draw_activations(axes: Any, activations: Mapping[str, Tensor]) -> None:

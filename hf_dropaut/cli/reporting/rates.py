@@ -1,15 +1,22 @@
-"""Drop rates by site, without the repeats: under steering, all sites of a kind have the same."""
+"""Drop rates by kind of dropout, since a model has dozens of sites and those of a kind have much the same rate."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping
 from typing import TypeVar
 
-Rates = TypeVar("Rates", bound=Hashable)
+from hf_dropaut.layers.kinds import ELEMENT, KINDS
+
+Rates = TypeVar("Rates")
 
 
-def without_repeats(by_site: Mapping[str, Rates]) -> dict[str, Rates]:
-    """Sites with equal values become one entry, named as in "embeddings and 12 more"."""
-    sites = defaultdict(list)
+def by_kind(by_site: Mapping[str, Rates]) -> dict[str, list[Rates]]:
+    kinds = defaultdict(list)
     for site, rates in by_site.items():
-        sites[rates].append(site)
-    return {first + (f" and {len(others)} more" if others else ""): rates for rates, (first, *others) in sites.items()}
+        suffix = site.rpartition(".")[2]
+        kinds[suffix if suffix in KINDS else ELEMENT].append(rates)
+    return kinds
+
+
+def range_of(rates: list[float]) -> str:
+    """A mean over sites could be a rate that none of them has."""
+    return " to ".join(dict.fromkeys(f"{rate:.3f}" for rate in (min(rates), max(rates))))

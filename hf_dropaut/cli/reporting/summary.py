@@ -1,14 +1,12 @@
 """What `train` and `scale` print last: the scores, anything to know about them, and what to type next."""
 
 import shlex
-from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from hf_dropaut.layers.kinds import ELEMENT, KINDS
-
 from ..tasks import Task
+from .rates import by_kind, range_of
 
 
 def summary(task: Task, results: Mapping[str, Any], folder: Path) -> Iterator[str]:
@@ -20,25 +18,17 @@ def summary(task: Task, results: Mapping[str, Any], folder: Path) -> Iterator[st
 
 def _steps_taken(results: Mapping[str, Any]) -> Iterator[str]:
     yield from results["methods"].values()
-    kinds = defaultdict(list)
-    for site, rate in results["drop_rates"].items():
-        suffix = site.rpartition(".")[2]
-        kinds[suffix if suffix in KINDS else ELEMENT].append(rate)
-    yield "Drop rates as saved: " + ", ".join(f"{kind} {_range_of(rates)}" for kind, rates in kinds.items())
+    rates = (f"{kind} dropout {range_of(rates)}" for kind, rates in by_kind(results["drop_rates"]).items())
+    yield f"Drop rates at the end of training: {', '.join(rates)}."
     vectors = results["scale_vectors"]
     if vectors:
         yield vectors["summary"]
     if vectors and vectors["epoch"]:
         uniform = results["test_uniform"]
         yield (
-            f"On test they took accuracy from {uniform['accuracy']:.2%} to {results['test_accuracy']:.2%}, "
+            f"On the test set they took accuracy from {uniform['accuracy']:.2%} to {results['test_accuracy']:.2%}, "
             f"and log-loss from {uniform['log_loss']:.4f} to {results['test_log_loss']:.4f}."
         )
-
-
-def _range_of(rates: list[float]) -> str:
-    """A mean over sites could be a rate that none of them has."""
-    return " to ".join(dict.fromkeys(f"{rate:.3f}" for rate in (min(rates), max(rates))))
 
 
 def _scores(task: Task, results: Mapping[str, Any]) -> Iterator[str]:
@@ -48,7 +38,8 @@ def _scores(task: Task, results: Mapping[str, Any]) -> Iterator[str]:
     test = format(results[f"test_{name}"], metric.style)
     yield f"{metric.title}: {validation} on validation, {test} on test"
     if on_all_tokens := results.get("test_all_tokens"):
-        yield f"{metric.title} on test with no token skipped: {format(on_all_tokens[name], metric.style)}"
+        score = format(on_all_tokens[name], metric.style)
+        yield f"{metric.title} on test with no token skipped, as the stock weights run: {score}"
     unseen = results.get("test_unseen")
     if unseen and unseen["examples"]:
         score = format(unseen[name], metric.style)

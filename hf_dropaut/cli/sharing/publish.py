@@ -11,7 +11,7 @@ from hf_dropaut.inference.export import export_plain
 from hf_dropaut.patching.configs import PatchedConfig
 from hf_dropaut.saved.learned import LEARNED_FILE, read_metadata
 
-from ..reporting.card import check_licence
+from ..reporting.card import check_licence, skipped_share
 from ..reporting.plots import PLOTS
 from ..storage.disk import locked, needing_room
 from ..storage.folders import (
@@ -26,6 +26,7 @@ from ..storage.folders import (
     write_model_folder,
 )
 from ..storage.ownership import staged, written_by_us
+from ..storage.sentence_transformers import copy_sentence_transformers_files
 from ..tasks import Task
 from .hub import Repository, ensure_repo, upload
 
@@ -94,3 +95,6 @@ def _write(
     card = source / CARD_FILE if has_card else None
     results = read_results(source) if is_current else {}
     write_model_folder(stage, task, model, processor, results, plain=plain, card=card, repo=repo, licence=licence)
+    copy_sentence_transformers_files(str(source), stage)
+    if plain is not None and skipped_share(model):
+        print("Loaded by Transformers alone, these weights read all tokens. To skip tokens, use hf_dropaut.load.")

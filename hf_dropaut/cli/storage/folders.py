@@ -23,6 +23,7 @@ from ..reporting.card_updates import copy_card
 from ..reporting.plots import PLOTS
 from ..tasks import Task, load_trained
 from .ownership import RESULTS_FILE, check_ours, written_by_us
+from .sentence_transformers import SETTINGS_FILES
 
 CARD_FILE = "README.md"
 HISTORY_FILE = "history.json"
@@ -36,6 +37,7 @@ INPUT_FILES = (
     "additional_chat_templates/*",
     "processor_config.json",
     "generation_config.json",
+    *SETTINGS_FILES,
 )
 _CHECKSUM = "weights_checksum"
 
