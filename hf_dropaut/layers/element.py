@@ -21,7 +21,7 @@ STORED_FLOOR = 0.01  # the default lower bound that stamps of formats 1 to 3 hol
 INFERENCE_STAMP = "gate"
 
 
-class AutoDropout(ScaleVector, LevelDropout):
+class AutoDropout(LevelDropout, ScaleVector):
     """On its own this is the "level" or the "fixed" variant. Subclasses add an AD network, which places the drops."""
 
     has_network = False
@@ -43,6 +43,7 @@ class AutoDropout(ScaleVector, LevelDropout):
         self.register_buffer("scale", torch.ones(width, dtype=torch.float32))
         self.register_buffer(INFERENCE_STAMP, torch.tensor(self._stamp(), dtype=torch.float32))
         self.register_load_state_dict_pre_hook(_before_loading)
+        self.register_state_dict_pre_hook(_before_saving)
 
     @property
     def adapts_at_inference(self) -> bool:
@@ -54,14 +55,14 @@ class AutoDropout(ScaleVector, LevelDropout):
         for name, value in (("scale", 1.0), (INFERENCE_STAMP, self._stamp())):
             if names is None or name in names:
                 self.get_buffer(name).copy_(torch.tensor(value, dtype=torch.float32, device="cpu"))
-        self._scaled = None
+        self._note_new_scale(self.scale)
 
     def forward(self, x: Tensor) -> Tensor:
         if not self.training:
             y = self._infer(x)
-            return self.apply_scale(y, self.scale) if self.scaled else y
+            return self.apply_scale(y, self._inference_scale()) if self.scaled else y
         if torch.is_grad_enabled():
-            self.discard_scale()
+            self._before_training(x)
             self.remind_to_steer()
         return self._drop(x)
 
@@ -115,4 +116,9 @@ class AutoDropout(ScaleVector, LevelDropout):
 def _before_loading(layer: AutoDropout, state_dict: dict[str, Tensor], prefix: str, *_: Any) -> None:
     if prefix + INFERENCE_STAMP in state_dict:
         layer.accept_stamp(state_dict[prefix + INFERENCE_STAMP])
-    layer._scaled = None
+    if prefix + "scale" in state_dict:
+        layer._note_new_scale(state_dict[prefix + "scale"])
+
+
+def _before_saving(layer: AutoDropout, *_: Any) -> None:
+    layer.discard_outdated_scale()

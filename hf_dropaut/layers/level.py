@@ -25,6 +25,7 @@ class LevelDropout(nn.Module):
 
     Attributes:
         own_rate: The rate at strength 0: the one that the model came with, or that the user gave.
+        is_lifted: Whether `own_rate` is the settings' `rate_if_zero`, in place of the model's 0.
         max_rate: The rate at full strength.
         is_chosen: Whether the user asked for this kind by name.
         dim: The feature axis.
@@ -36,6 +37,7 @@ class LevelDropout(nn.Module):
 
     level: Tensor
     own_rate = 0.0
+    is_lifted = False
     is_chosen = False
     dim = -1
     prefix_tokens = 0

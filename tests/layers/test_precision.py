@@ -76,7 +76,6 @@ def test_a_model_compiles_as_one_graph(name, settings):
     torch.testing.assert_close(logits(compiled, batch), logits(model, batch))
     loss_of(compiled.train(), batch).backward()
     assert all(p.grad.any() for layer in named_layers(model).values() for p in layer.parameters() if p.requires_grad)
-    assert all((layer.scale == 1).all() for layer in named_layers(model).values())
 
 
 def test_a_compiled_layer_follows_steering_without_recompiling():
