@@ -29,7 +29,7 @@ class Job:
         return self.layouts is not None and set(layouts).isdisjoint(self.layouts)
 
 
-_FOR_ONE_RUN = "seed push_to_hub report_to save_steps resume_from_checkpoint"
+_FOR_ONE_RUN = "seed onnx push_to_hub report_to save_steps resume_from_checkpoint"
 # The flags, when they have no effect, and why.
 _RULES: list[tuple[str, Callable[[Job], object], str]] = [
     (
@@ -57,6 +57,11 @@ _RULES: list[tuple[str, Callable[[Job], object], str]] = [
     ("reduction_ratio", lambda job: job.flags.dropaut().variant != "bottleneck", "it needs --variant bottleneck"),
     ("strength", lambda job: not job.flags.dropaut().is_steered, "the fixed variant and paper mode are not steered"),
     ("drop_rate", lambda job: job.flags.dropaut_mode == "paper", "in paper mode the AD network alone sets the rate"),
+    (
+        "rate_if_zero",
+        lambda job: not job.flags.dropaut().uses_rate_if_zero,
+        "it is for a steered variant with an AD network, without --drop_rate",
+    ),
     ("scale_method keep_scale_vectors", lambda job: job.flags.no_scale_vectors, "--no_scale_vectors is given"),
     (
         "scale_method keep_scale_vectors mc_samples",

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from hf_dropaut.inference import Calibration
+from hf_dropaut.layers.config import NETWORK_VARIANTS
 from hf_dropaut.layers.kinds import ELEMENT
 from hf_dropaut.methods.head_start import HeadStart
 from hf_dropaut.methods.migrations import head_start_of
@@ -17,8 +18,16 @@ UNSTORED = {"learning_rate": 5e-5, "num_train_epochs": 3.0}
 
 
 def recipe(saved: Mapping[str, Any]) -> dict[str, Any]:
-    """A recipe without the settings that no longer exist."""
-    return {name: value for name, value in saved.items() if name != GAIN}
+    """A recipe as today's has it. One that a run saved lists every setting, and so shows which are newer than it."""
+    is_of_a_run = {"drop_rate", "reduction_ratio", "scaling", "sites"} <= saved.keys()
+    return settings_of_run(saved) if is_of_a_run else {name: value for name, value in saved.items() if name != GAIN}
+
+
+def settings_of_run(saved: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings that repeat a run. Up to format 4, an AD network stayed at its site's own rate if that was 0."""
+    is_steered_network = saved.get("variant") in NETWORK_VARIANTS and saved.get("dropaut_mode") != "paper"
+    earlier = {"rate_if_zero": 0.0} if is_steered_network and saved.get("drop_rate") is None else {}
+    return earlier | {name: value for name, value in saved.items() if name != GAIN}
 
 
 def recipe_of_run(saved: Mapping[str, Any]) -> dict[str, Any]:
@@ -30,6 +39,8 @@ def checkpoint(saved: Mapping[str, Any]) -> dict[str, Any]:
     """A checkpoint's progress.json of any format, as today's has it."""
     current = _checkpoint_of_format_1(saved) if saved["format_version"] == 1 else dict(saved)
     identity = {"--split_copies": True, "--skip_tokens": "no"} | current["identity"]
+    flags = settings_of_run({name.removeprefix("--"): value for name, value in identity.items()})
+    identity["--rate_if_zero"] = flags.get("rate_if_zero")
     if saved["format_version"] <= 3 and "a digest of the data" in identity:  # chats have since been tokenised otherwise
         identity.pop("a data checksum", None)
     return current | {"identity": identity}

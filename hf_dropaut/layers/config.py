@@ -16,6 +16,7 @@ MODES = ("steered", "paper")
 SCALINGS = ("train", "test")
 
 MAX_STEERED_RATE = 0.8
+RATE_IF_ZERO = 0.01  # chosen in benchmarks/start-rate
 MAX_SKIPPED_SHARE = 0.8
 
 KindsChoice = str | Sequence[str] | Mapping[str, float | None]
@@ -44,7 +45,9 @@ class DropAutConfig:
             per token and unit), or "fixed" (ordinary dropout). Paper mode and test scaling default to "dropaut".
         kinds: Kinds of dropout, as names or as a mapping to each one's rate at full strength. None takes those of
             the architecture's family, or "element" alone for the fixed variant and in paper mode.
-        rate: The rate of element dropout at strength 0. With None it is each site's own, which may be 0.
+        rate: The rate of element dropout at strength 0. With None it is each site's own.
+        rate_if_zero: The rate in place of a site's own if that is 0, at which an AD network would learn nothing.
+            With None, patching takes 0.01 if a variant with an AD network is named, and otherwise keeps 0.
         constraint: The range (c0, c1) that every rate of element dropout stays in. None is (0, 0.8) when steered,
             widened to hold `rate`, and otherwise (0, 1).
         reduction_ratio: How many times narrower than the site the bottleneck is.
@@ -60,6 +63,7 @@ class DropAutConfig:
     _: KW_ONLY
     kinds: KindsChoice | None = None
     rate: float | None = None
+    rate_if_zero: float | None = None
     constraint: tuple[float, float] | None = None
     reduction_ratio: int = 16
     scaling: str = "train"
@@ -94,17 +98,16 @@ class DropAutConfig:
         if self.sites is not None:
             object.__setattr__(self, "sites", checked_patterns(self.sites))
         object.__setattr__(self, "skip_tokens", checked_skip_tokens(self.skip_tokens))
-        if self.rate is not None:
-            object.__setattr__(self, "rate", self._checked_rate(self.rate))
+        for name in ("rate", "rate_if_zero"):
+            object.__setattr__(self, name, _checked_rate(name, getattr(self, name)))
+        if self.rate is not None and self.constraint and not self.constraint[0] <= self.rate <= self.constraint[1]:
+            raise DropAutError(f"rate={self.rate} lies outside constraint={self.constraint}. Change one of them.")
+        if self.rate is not None and self.mode == "paper":
+            warnings.warn("rate has no effect in mode='paper', where the AD network alone sets it.", stacklevel=3)
 
-    def _checked_rate(self, rate: Any) -> float:
-        if not isinstance(rate, Real) or not 0 <= float(rate) < 1:
-            raise DropAutError(f"rate={rate!r}: a drop rate is a number from 0 up to, but not including, 1.")
-        if self.constraint and not self.constraint[0] <= float(rate) <= self.constraint[1]:
-            raise DropAutError(f"rate={rate} lies outside constraint={self.constraint}. Change one of them.")
-        if self.mode == "paper":
-            warnings.warn("rate has no effect in mode='paper', where the AD network alone sets it.", stacklevel=4)
-        return float(rate)
+    @property
+    def uses_rate_if_zero(self) -> bool:
+        return self.variant in NETWORK_VARIANTS and self.is_steered and self.rate is None
 
     @property
     def has_default_variant(self) -> bool:
@@ -156,6 +159,12 @@ def checked_skip_tokens(skip_tokens: Any) -> bool | float:
             f"above 0 and up to {MAX_SKIPPED_SHARE}."
         )
     return float(skip_tokens)
+
+
+def _checked_rate(name: str, rate: Any) -> float | None:
+    if rate is not None and not (isinstance(rate, Real) and 0 <= float(rate) < 1):
+        raise DropAutError(f"{name}={rate!r}: a drop rate is a number from 0 up to, but not including, 1.")
+    return None if rate is None else float(rate)
 
 
 def _checked_range(constraint: Any) -> tuple[float, float]:

@@ -12,7 +12,7 @@ from torch import Tensor
 from .noise import sample_kept
 
 TINY = 1e-20  # keeps an all-zero token from dividing by zero
-PULL = 3.0
+PULL = 3  # an int: with dynamic shapes, torch.compile fails on a float that several backward functions share
 
 
 def widen(x: Tensor) -> Tensor:

@@ -179,4 +179,6 @@ def build_layer(width: int, settings: DropAutConfig, dim: int = -1) -> AutoDropo
     if settings.variant not in classes:
         return AutoDropout(width, settings, dim)
     names = ("rate", "constraint", "reduction_ratio", "scaling", "mode")
-    return classes[settings.variant](width, dim=dim, **{name: getattr(settings, name) for name in names})
+    layer = classes[settings.variant](width, dim=dim, **{name: getattr(settings, name) for name in names})
+    layer.is_lifted = bool(settings.rate_if_zero)
+    return layer

@@ -12,7 +12,7 @@ from .. import skipping
 from ..batches import unwrap
 from ..errors import DropAutError
 from ..layers import all_layers
-from ..layers.config import NETWORK_VARIANTS, DropAutConfig, checked_kinds
+from ..layers.config import NETWORK_VARIANTS, RATE_IF_ZERO, DropAutConfig, checked_kinds
 from ..layers.kinds import ELEMENT
 from ..sites.conventions import warn_if_partly_covered
 from ..sites.families import family_of
@@ -107,9 +107,13 @@ def _settings(settings: DropAutConfig | None, options: dict[str, Any]) -> DropAu
     known = [field.name for field in fields(DropAutConfig)]
     for name in options.keys() - known:
         raise DropAutError(f"{name!r} is not a setting. Choose from {', '.join(known)}.")
-    if settings is None:
-        return DropAutConfig(**options)
-    return replace(settings, **options) if options else settings
+    if settings is None or options:
+        settings = replace(settings or DropAutConfig(), **options)
+    if not settings.uses_rate_if_zero or settings.rate_if_zero is not None or settings.has_default_variant:
+        return settings
+    # The rate is stored with the model, so that a model stored without one keeps its zeros.
+    ceiling = checked_kinds(settings.kinds or ELEMENT).get(ELEMENT)
+    return replace(settings, rate_if_zero=RATE_IF_ZERO if ceiling is None else min(RATE_IF_ZERO, ceiling))
 
 
 def _check_unwrapped(model: nn.Module) -> None:

@@ -1,11 +1,13 @@
 """The layer that a site gets, and the dropout that the model already has there."""
 
 import re
+from dataclasses import replace
 
 from torch import nn
 
 from ..layers import LevelDropout
-from ..layers.kinds import TOKEN
+from ..layers.config import DropAutConfig, checked_kinds
+from ..layers.kinds import ELEMENT, TOKEN
 from ..layers.noise import MAX_RATE
 from .modules import lookup, unadapted
 from .site import Site
@@ -22,6 +24,21 @@ def stock_rate(model: nn.Module, site: Site) -> float:
             rate = vars(owner).get(SILENCED_RATES, {}).get(name, getattr(owner, name, 0.0))
             return min(rate or 0.0, MAX_RATE)
     return 0.0
+
+
+def with_starting_rate(settings: DropAutConfig, site: Site, own: float) -> DropAutConfig:
+    """Set `rate` to the site's own, unless the user gave one: as `rate`, or in `kinds` for fixed dropout.
+
+    `rate_if_zero` stays in the result only if it has become the rate.
+    """
+    if settings.mode == "paper":
+        return settings
+    lifted = settings.rate_if_zero if settings.uses_rate_if_zero and not (own or site.follows_config) else None
+    named = None if settings.is_steered or settings.kinds is None else checked_kinds(settings.kinds)[ELEMENT]
+    choices = [own] if site.follows_config else [settings.rate, named, lifted, own]
+    rate = next(choice for choice in choices if choice is not None)
+    low, high = settings.constraint or (0.0, 1.0)
+    return replace(settings, rate=min(max(rate, low), high), rate_if_zero=lifted if rate > low else None)
 
 
 def plain_layer(model: nn.Module, site: Site, rate: float, *, steered: bool) -> LevelDropout:

@@ -56,7 +56,7 @@ def test_sites_start_at_their_own_rate():
     assert max(hd.drop_rates(hd.patch_model(build("bert"), constraint=(0, 0.05))).values()) == pytest.approx(0.05)
 
 
-@pytest.mark.parametrize("variant", ["level", "fixed", "dropaut", "units", "bottleneck"])
+@pytest.mark.parametrize("variant", ["level", "fixed"])
 @pytest.mark.parametrize("name", ["vit", "dinov2", "modernbert", "wrapped-timm-vit"])
 def test_a_model_without_dropout_gets_none(name, variant):
     stock, batch = build(name), batch_of(name)
@@ -70,7 +70,7 @@ def test_a_model_without_dropout_gets_none(name, variant):
 @pytest.mark.parametrize("scaling", ["train", "test"])
 @pytest.mark.parametrize("variant", ["dropaut", "bottleneck"])
 def test_a_network_is_idle_at_rate_0_and_learns_above_it(variant, scaling):
-    model, batch = hd.patch_model(build("vit"), variant=variant, scaling=scaling), batch_of("vit")
+    model, batch = hd.patch_model(build("vit"), variant=variant, rate=0, scaling=scaling), batch_of("vit")
     head = jitter(named_layers(model)["head"], 0.5)
     assert torch.equal(logits(model.train(), batch), logits(model.eval(), batch))
     loss_of(model.train(), batch).backward()

@@ -15,7 +15,8 @@ def changed_settings(settings: TrainSettings) -> dict[str, Any]:
     """Return those that differ from the defaults. Paths count by their last part, so a folder of runs can move."""
     defaults = resolved_recipe(TrainSettings(task="classification")) | migrations.UNSTORED
     recipe = resolved_recipe(settings)
-    changed = {name: value for name, value in recipe.items() if value != defaults[name] or name == "variant"}
+    always = ("variant", "rate_if_zero") if settings.dropaut().uses_rate_if_zero else ("variant",)
+    changed = {name: value for name, value in recipe.items() if value != defaults[name] or name in always}
     return changed | {name: Path(changed[name]).name for name in PATHS if name in changed}
 
 
@@ -26,7 +27,7 @@ def hash_files(settings: TrainSettings) -> dict[str, str]:
 
 def check_same_run(title: str, run: dict[str, Any], settings: TrainSettings, files: dict[str, str]) -> None:
     otherwise = "another --output_dir, or --overwrite_output_dir"
-    then = migrations.recipe(run["settings"])
+    then = migrations.settings_of_run(run["settings"])
     now = changed_settings(settings)
     for name in sorted(then | now):
         if then.get(name) != now.get(name):

@@ -2,7 +2,7 @@
 
 import warnings
 
-from ..migrations import GAIN, UNSTORED
+from ..migrations import GAIN, UNSTORED, settings_of_run
 from ..training.settings import TrainSettings
 from .methods import DEFAULT, UNIFORM
 from .table import Runs
@@ -12,6 +12,7 @@ def continue_settings(base: TrainSettings, done: Runs) -> TrainSettings:
     """Give `base` the defaults that the finished runs had, and their variant and kinds if an earlier rule steered."""
     for run in done.values():
         base = base.continuing({name: value for name, value in UNSTORED.items() if name not in run["settings"]})
+        base = base.continuing({"rate_if_zero": settings_of_run(run["settings"]).get("rate_if_zero")})
     earlier = {name: run["settings"] for (name, _), run in done.items() if GAIN in run["settings"]}
     if not earlier:
         return base

@@ -118,8 +118,13 @@ def as_flags(values: Mapping[str, Any]) -> list[str]:
 def resolved_recipe(settings: TrainSettings) -> dict[str, Any]:
     """Every setting that shapes the result. Local paths are made absolute, so that it works from any folder."""
     values = {name: value for name, value in asdict(settings).items() if name not in (*HOUSEKEEPING, "recipe")}
-    values["variant"] = str(settings.dropaut().variant)
-    skip_tokens = str(settings.dropaut().skip_tokens)
+    dropout = settings.dropaut()
+    values["variant"] = str(dropout.variant)
+    if not dropout.uses_rate_if_zero:
+        values["rate_if_zero"] = None
+    elif dropout.has_default_variant:  # which the recipe now names
+        values["rate_if_zero"] = dropout.rate_if_zero or 0.0
+    skip_tokens = str(dropout.skip_tokens)
     values["skip_tokens"] = {"True": "yes", "False": "no"}.get(skip_tokens, skip_tokens)
     return values | {name: str(Path(values[name]).resolve()) for name in PATHS if is_local(values[name])}
 

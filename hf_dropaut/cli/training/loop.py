@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 import torch
+from accelerate.utils import DynamoBackend, TorchDynamoPlugin
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
@@ -33,6 +34,16 @@ from .setup import Data
 _RATE_RECORDS = 40  # points on the plot of rates over time
 _RATE_PROBE = 2  # examples that each point is measured on
 _ORDER = 10  # a random stream
+
+
+def _compiler(is_asked: bool, *, is_text: bool) -> TorchDynamoPlugin:
+    """The options of `accelerate launch`, with defaults. Texts are compiled once for all lengths."""
+    plugin = TorchDynamoPlugin()
+    if is_asked and plugin.backend == DynamoBackend.NO:
+        plugin.backend = DynamoBackend.INDUCTOR
+    if is_text and plugin.dynamic is None:
+        plugin.dynamic = True
+    return plugin
 
 
 class TrainingLoop:
@@ -69,6 +80,7 @@ class TrainingLoop:
         self.model = model.to(accelerator.device).train()
         optimizer = build_optimizer(model, optimizing)
         schedule = build_schedule(optimizer, optimizing, self.total_steps, self.steps_per_epoch)
+        accelerator.state.dynamo_plugin = _compiler(settings.torch_compile, is_text=data.train.lengths is not None)
         self.wrapped, self.optimizer, self.schedule = accelerator.prepare(model, optimizer, schedule)
         self.steered_run = CommandRun(
             model, data, settings, total_steps=self.total_steps, rows_per_step=self.batch_size, validates=self.validates

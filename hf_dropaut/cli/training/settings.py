@@ -8,7 +8,7 @@ from math import inf
 from typing import Any, TypeVar
 
 from hf_dropaut.errors import DropAutError, check_choice
-from hf_dropaut.layers.config import DEFAULT_VARIANT, VARIANTS, DropAutConfig
+from hf_dropaut.layers.config import DEFAULT_VARIANT, RATE_IF_ZERO, VARIANTS, DropAutConfig
 from hf_dropaut.layers.kinds import KINDS
 
 from ..data.settings import DataSettings, check_range, flag
@@ -46,6 +46,9 @@ class DropoutSettings:
         f"Any of {', '.join(KINDS)}, or with a highest rate, as in token=0.3. Default: the architecture's.",
     )
     drop_rate: float | None = flag(None, "The starting rate of element dropout, or the rate of --variant fixed.")
+    rate_if_zero: float | None = flag(
+        None, f"Where an AD network starts if its site's own rate is 0. Default: {RATE_IF_ZERO} with --variant."
+    )
     constraint: list[str] | None = flag(None, "The lowest and the highest rate, as in --constraint 0 0.2.")
     reduction_ratio: int = flag(16, "How many times narrower than its site the bottleneck is.")
     dropaut_mode: str = flag("steered", "steered or paper.")
@@ -67,6 +70,7 @@ class DropoutSettings:
             self.variant,
             kinds=self._kinds(),
             rate=self.drop_rate,
+            rate_if_zero=self.rate_if_zero,
             constraint=bounds,
             reduction_ratio=self.reduction_ratio,
             scaling=self.scaling or ("test" if self.dropaut_mode == "paper" else "train"),
@@ -116,6 +120,7 @@ class LoopSettings:
     no_average: bool = flag(False, "With --lora, do not let a language model's adapter end as its mean over the run.")
     no_calibration: bool = flag(False, "Do not fold a temperature into a classifier or a tagger after training.")
     retrain_on_all: bool = flag(False, "Then train afresh, for the chosen number of epochs, on train and validation.")
+    torch_compile: bool = flag(False, "Compile the model for training, which fuses the AD networks' operations.")
     dataloader_num_workers: int = flag(0, "Processes that prepare batches.")
     metric_for_best_model: str = flag(
         "accuracy", "The metric that picks the epoch, or loss. A task without accuracy uses its first."
@@ -154,6 +159,7 @@ class TrainSettings(LoopSettings, OptimizerSettings, DropoutSettings, ModelSetti
     output_dir: str | None = flag(None, "Where the model, its card and the results go. Default: runs/RECIPE.")
     overwrite_output_dir: bool = flag(False, "Replace an earlier run in --output_dir.")
     patched: bool = flag(False, "Save the model with its dropout layers, so that it needs hf_dropaut to load.")
+    onnx: bool = flag(False, "Also write onnx/model.onnx, and an int8 file if it keeps the validation rows' answers.")
     save_total_limit: int = flag(2, "How many checkpoints to keep.")
     resume_from_checkpoint: str | None = field(
         default=None,
@@ -186,6 +192,7 @@ class TrainSettings(LoopSettings, OptimizerSettings, DropoutSettings, ModelSetti
         unset = {
             "variant": self.variant is DEFAULT_VARIANT,
             "kinds": self.kinds is None,
+            "rate_if_zero": self.rate_if_zero is None,
             "split_copies": not self.split_copies,
             "learning_rate": self.learning_rate is None,
             "num_train_epochs": self.num_train_epochs is None,

@@ -140,4 +140,6 @@ def _agrees(saved: DropAutConfig | None, wanted: DropAutConfig) -> bool:
     if saved is None or saved.is_steered != wanted.is_steered:
         return False
     variant = saved.variant if wanted.has_default_variant else wanted.variant
-    return saved == replace(wanted, variant=variant, kinds=wanted.kinds or saved.kinds)
+    if wanted.rate_if_zero not in (None, saved.rate_if_zero or 0.0):
+        return False
+    return saved == replace(wanted, variant=variant, kinds=wanted.kinds or saved.kinds, rate_if_zero=saved.rate_if_zero)

@@ -71,12 +71,23 @@ class Dial:
         """Whether no module that would drop is in training mode."""
         return not any(module.training for module in self.layers or self._hosts)
 
+    @property
+    def rate_if_zero(self) -> float:
+        """The rate at strength 0 of the AD networks at sites whose own rate is 0."""
+        return next((layer.own_rate for layer in self.layers if layer.is_lifted), 0.0)
+
+    @rate_if_zero.setter
+    def rate_if_zero(self, rate: float) -> None:
+        for layer in self.layers:
+            if layer.is_lifted:
+                layer.own_rate = rate
+
     def present_strength(self) -> float:
         """0, unless the layers of a patched model have been steered before."""
         shares = [0.0]
         for layer in self.layers:
             span = self._max_rate(layer) - layer.own_rate
-            resting = [layer.starting_rate] if layer.own_rate else [layer.starting_rate, *UNSTEERED_RATES]
+            resting = [layer.starting_rate, *(UNSTEERED_RATES if layer.is_lifted or not layer.own_rate else ())]
             has_moved = all(abs(layer.rate - rate) > 1e-6 for rate in resting)
             if has_moved and span > 0 and layer.rate > layer.clamped(layer.own_rate) + 1e-6:
                 shares.append((layer.rate - layer.own_rate) / span)
@@ -184,11 +195,19 @@ def measured_rate(model: nn.Module, batch: Any = None) -> float:
     return fmean([rate for name, rate in rates.items() if layers[name].kind == ELEMENT] or rates.values())
 
 
-def _steered_layers(model: nn.Module, kinds: Kinds | None) -> list[LevelDropout]:
+def has_fixed_dropout(model: nn.Module) -> bool:
+    """Whether it was patched with the fixed variant or in paper mode, whose rates no strength moves."""
     present = [layer for layer in all_layers(model).values() if not (layer.site and layer.site.role == SCALE_ONLY)]
-    layers = [layer for layer in present if layer.steered]
-    if present and not layers:
-        raise DropAutError("This model was patched with fixed or paper-mode dropout. Steer export_plain(model).")
+    return bool(present) and not any(layer.steered for layer in present)
+
+
+def _steered_layers(model: nn.Module, kinds: Kinds | None) -> list[LevelDropout]:
+    if has_fixed_dropout(model):
+        raise DropAutError(
+            "This model was patched with fixed or paper-mode dropout, which kinds= and schedule= cannot change. "
+            "Leave them out, or steer export_plain(model)."
+        )
+    layers = [layer for layer in all_layers(model).values() if layer.steered]
     if layers and kinds is not None:
         check_kinds(kinds, [layer for layer in layers if layer.kind in kinds])
     return layers

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Mapping
+from dataclasses import replace
 from statistics import fmean
 from typing import Any
 
@@ -15,7 +16,7 @@ from ..base import Method, Options, Outlook
 from ..run import Run
 from .checks import check_networks_learn
 from .controller import Controller
-from .dial import Dial, FixedDial
+from .dial import Dial, FixedDial, has_fixed_dropout
 from .repeats import RepeatWatcher
 from .result import IN_EVAL_MODE, NOT_FINITE, DropoutResult, KindRates
 from .rule import is_usable
@@ -37,11 +38,13 @@ class Dropout(Method):
 
     def held_out_share(self, outlook: Outlook) -> float:
         is_asked = self._kinds is not None or self.options.every is not None
-        can_overfit = not outlook.is_pretrained and outlook.epochs > 1
+        can_overfit = not outlook.is_pretrained and outlook.epochs > 1 and not has_fixed_dropout(outlook.model)
         return HELD_OUT_SHARE if is_asked or can_overfit else 0.0
 
     def begin(self, run: Run) -> None:
         self._run = run
+        if self._kinds is None and self._schedule is None and has_fixed_dropout(run.model):
+            self.options = replace(self.options, steer_dropout=False)
         self.dial = Dial(run.model, self._kinds, run.has_reference) if self.options.steer_dropout else FixedDial(run)
         self.controller = Controller(
             run.total_steps,
@@ -52,6 +55,7 @@ class Dropout(Method):
             strength=self.dial.present_strength(),
         )
         self._reads_held_out = run.held_out is not None and self._schedule is None and self.options.steer_dropout
+        self._networks = [layer for layer in self.dial.layers if getattr(layer, "has_network", False)]
         self._watcher: RepeatWatcher | None = None
         self._unread: list[Tensor] = []  # this process's losses, still on the device
         self._has_stepped = False  # since it began or resumed
@@ -105,11 +109,14 @@ class Dropout(Method):
         state = self.controller.state_dict()
         state["held_out_batches"] = self._held_out_batches
         state["losses"] += [float(loss.float().mean()) for loss in self._unread]
+        if self.dial.rate_if_zero:
+            state["rate_if_zero"] = self.dial.rate_if_zero
         if self._watcher:
             state["repeats"] = self._watcher.state_dict()
         return state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.dial.rate_if_zero = state.get("rate_if_zero", 0.0)
         self.controller.strength = self.dial.present_strength()  # for a state that has no rule in it
         self.controller.load_state_dict(state)
         self.controller.is_allowed &= self.options.steer_dropout
@@ -137,6 +144,8 @@ class Dropout(Method):
             never_ran=tuple(site.name for site in self.dial.idle()),
             warnings=tuple(self._warnings),
             reason=None if raised_at is not None or strength else self._why_not_raised(),
+            rate_if_zero=self.dial.rate_if_zero,
+            has_idle_networks=bool(self._networks) and not self._busy_networks,
         )
 
     def _plan(self) -> str:
@@ -167,8 +176,7 @@ class Dropout(Method):
         """Bring the model's rates and the watch for repeats in line with the controller."""
         controller = self.controller
         self.dial.set_strength(controller.strength)
-        with_networks = (layer for layer in self.dial.layers if getattr(layer, "has_network", False))
-        self._busy_networks = [layer for layer in with_networks if layer.rate > 0]  # at rate 0 a network is idle
+        self._busy_networks = [layer for layer in self._networks if layer.rate > 0]  # at rate 0 a network is idle
         if not (controller.is_steering and controller.steps_per_pass is None and self._reads_held_out):
             self._stop_watching()
         elif self._watcher is None:

@@ -14,10 +14,15 @@ NOT_FINITE = "Most held-out losses are not finite, so overfitting cannot be seen
 
 _KEEPS = "keeps the dropout that it starts with"
 _PLANS = {
-    "steered": "Dropout ({kinds}) is steered by the held-out loss.",
+    "steered": (
+        "Dropout ({kinds}) is steered by the held-out loss. Its strength, from 0 (the starting rates) to 1 (the "
+        "highest), rises when the model overfits."
+    ),
     "scheduled": "Dropout ({kinds}) follows a schedule.",
     "fixed": "This model's dropout is not steered.",
-    "pretrained": f"This model is pretrained, so it {_KEEPS}. Name kinds of dropout to ask for more.",
+    "pretrained": (
+        f"This model is pretrained, so it {_KEEPS}. To add dropout, pass `--kinds element token` (`kinds=` in Python)."
+    ),
     "one pass": f"No example is seen twice in this run, so the model {_KEEPS}.",
     "nothing held out": f"No examples could be set aside, so the model {_KEEPS}. Pass held_out=.",
 }
@@ -61,6 +66,8 @@ class DropoutResult:
         raised_at: The first step after which the strength was above 0.
         kept_step: The step whose weights the model has, if that is not the last.
         never_ran: Sites that are left out of the rates.
+        rate_if_zero: The starting rate of the AD networks at sites whose own rate is 0.
+        has_idle_networks: Whether there are AD networks, all at a rate of 0.
     """
 
     plan: str
@@ -74,9 +81,15 @@ class DropoutResult:
     never_ran: tuple[str, ...]
     warnings: tuple[str, ...]
     reason: str | None
+    rate_if_zero: float = 0.0
+    has_idle_networks: bool = False
 
     def __str__(self) -> str:
         sentences = [_PLANS[self.plan].format(kinds=", ".join(kind.name for kind in self.kinds))]
+        if self.rate_if_zero:
+            sentences.append(f"Sites whose own rate is 0 start at {self.rate_if_zero:g}, so that AD networks learn.")
+        if self.has_idle_networks and not self.peak:
+            sentences.append("The AD networks are idle at a rate of 0. To train them, pass `--drop_rate` or `rate=`.")
         if self.last is not None:
             sentences += self._course(self.last)
         if self.kept_step is not None and self.raised_at is not None:
