@@ -82,7 +82,8 @@ class CachedObjective:
     def batches(self, *, for_training: bool) -> Iterable[Tensor]:
         """Each batch is a tensor of row numbers."""
         if for_training:
-            return torch.randperm(len(self.labels), generator=self.generator).to(self.device).split(self.batch_size)
+            order = torch.randperm(len(self.labels), generator=self.generator).to(self.device)
+            return order.tensor_split(max(len(order) // self.batch_size, 1))  # a short last batch would be a noisy step
         return torch.arange(len(self.labels), device=self.device).split(self.largest_batch)
 
     def predict(self, batch: Tensor, vectors: Sequence[Tensor]) -> tuple[Tensor, Tensor]:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -20,11 +20,11 @@ from ..layers.config import checked_patterns
 from ..patching.models import refresh_guards
 from .objectives import CachedObjective, Head, ModelObjective, Objective
 from .projection import project
-from .scale_judging import ValidationScore, describe_fit, run_trial
+from .scale_judging import ValidationScore, run_trial
 from .scale_sites import scale_layers
 
 LEARNING_RATES = {"projected": 1e-2, "paper": 1e-3}
-TRAINING_ROWS = 4096  # the sample that the projected method fits to
+TRAINING_ROWS = 16384  # that the projected method reads; more add little to its gain
 STEPS_PER_EPOCH = 16  # of that method, when only the classifier's input is scaled
 PENALTY = 10_000.0
 TEMPERATURE_LEARNING_RATE = 0.05
@@ -51,20 +51,15 @@ class ScaleReport:
     is_clear_gain: bool
 
     def __str__(self) -> str:
-        return describe_fit(self.before, self.fitted, is_kept=self.epoch > 0, is_clear_gain=self.is_clear_gain)
-
-
-@dataclass(frozen=True)
-class _Candidate:
-    """The vectors after one epoch."""
-
-    epoch: int
-    vectors: list[Tensor]
-    score: ValidationScore
-    is_clear_gain: bool
-
-    def merit(self) -> tuple[bool, float, float]:
-        return self.is_clear_gain, self.score.accuracy, -self.score.calibrated_loss
+        verdict = "were kept" if self.epoch else "brought no clear gain, and were not kept"
+        if self.epoch and not self.is_clear_gain:
+            verdict = "brought no clear gain, and were kept on request"
+        before, fitted = self.before, self.fitted
+        return (
+            f"The fitted scale vectors {verdict}. On validation they took accuracy from {before.accuracy:.2%} to "
+            f"{fitted.accuracy:.2%}, and log-loss from {before.loss:.4f} to {fitted.loss:.4f} "
+            f"({before.calibrated_loss:.4f} to {fitted.calibrated_loss:.4f} after temperature scaling)."
+        )
 
 
 def fit_scale_vectors(
@@ -96,7 +91,7 @@ def fit_scale_vectors(
             so that the vector is not spent on making the model surer of its training data. "paper" centres the vector
             and penalises entries out of bounds (eq. 2 and 3); what it stores is projected too.
         learning_rate: Adam's. By default 0.01 for "projected" and 0.001 for "paper".
-        max_rows: The most training rows to read, spread over the loader. By default 4,096 for "projected", and all
+        max_rows: The most training rows to read, spread over the loader. By default 16,384 for "projected", and all
             of them for "paper".
         before_calibration: Whether `calibrate` will follow. The loss may then rise until it has.
         keep_scale_vectors: Keep the most accurate epoch's vectors even if they bring no clear gain.
@@ -120,8 +115,7 @@ def fit_scale_vectors(
     layers = scale_layers(model, None if sites is None else checked_patterns(sites), example)
     bar = partial(tqdm, leave=False, delay=2) if progress else partial(tqdm, disable=True)
     validation_batches = partial(bar, validation_loader, "Reading validation rows")
-    is_paper = method == "paper"
-    max_rows = max_rows or (None if is_paper else TRAINING_ROWS)
+    max_rows = max_rows or (None if method == "paper" else TRAINING_ROWS)
 
     def training_batches() -> Iterable[Any]:
         stage = "Reading training rows"
@@ -133,27 +127,28 @@ def fit_scale_vectors(
         train: Objective = ModelObjective(model, list(layers.values()), training_batches)
         validation: Objective = ModelObjective(model, list(layers.values()), validation_batches)
         if head := Head.after(list(layers.values()), model, example):
-            steps = None if is_paper else STEPS_PER_EPOCH
+            steps = None if method == "paper" else STEPS_PER_EPOCH
             train = CachedObjective(model, head, training_batches(), steps)
             validation = CachedObjective(model, head, validation_batches())
         uniform = [torch.ones_like(layer.scale) for layer in layers.values()]
-        before = run_trial(validation, uniform).uniform
         descent = _Descent(uniform, method, max_scale, learning_rate or LEARNING_RATES[method])
-        candidates = []
+        trials = []
         for epoch in bar(range(1, epochs + 1), "Fitting scale vectors"):
             for batch in train.batches(for_training=True):
                 descent.step(*train.predict(batch, descent.vectors()))
             vectors = [project(vector, max_scale) for vector in descent.vectors()]
             trial = run_trial(validation, vectors)
             is_clear_gain = trial.is_clear_gain(before_calibration=before_calibration)
-            candidates.append(_Candidate(epoch, vectors, trial.fitted, is_clear_gain))
-    best = max(candidates, key=_Candidate.merit)
-    kept = best if best.is_clear_gain or keep_scale_vectors else _Candidate(0, uniform, before, False)
-    for layer, vector in zip(layers.values(), kept.vectors, strict=True):
-        layer.set_scale(vector)
+            stored = {name: vector.cpu() for name, vector in zip(layers, vectors, strict=True)}
+            trials.append(ScaleReport(trial.uniform, trial.fitted, epoch, stored, trial.fitted, is_clear_gain))
+    report = max(trials, key=lambda fit: (fit.is_clear_gain, fit.fitted.accuracy, -fit.fitted.calibrated_loss))
+    if not (report.is_clear_gain or keep_scale_vectors):
+        ones = {name: torch.ones_like(vector) for name, vector in report.vectors.items()}
+        report = replace(report, after=report.before, epoch=0, vectors=ones)
+    for name, layer in layers.items():
+        layer.set_scale(report.vectors[name])
     refresh_guards(model)
-    stored = {name: vector.cpu() for name, vector in zip(layers, kept.vectors, strict=True)}
-    return ScaleReport(before, kept.score, kept.epoch, stored, best.score, best.is_clear_gain)
+    return report
 
 
 class _Descent:
@@ -209,7 +204,7 @@ def _frozen(model: nn.Module) -> Iterator[None]:
 
 @contextmanager
 def _uniform(layers: Iterable[AutoDropout]) -> Iterator[None]:
-    stored = [(layer, layer.scale.clone()) for layer in layers]
+    stored = [(layer, layer.scale.clone() if layer.scaled else None) for layer in layers]
     for layer, _ in stored:
         layer.set_scale(None)
     try:

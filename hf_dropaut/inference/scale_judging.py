@@ -46,21 +46,6 @@ class Trial:
         )
 
 
-def describe_fit(uniform: ValidationScore, fitted: ValidationScore, *, is_kept: bool, is_clear_gain: bool) -> str:
-    """Say whether the fitted vectors were kept, and by how much they won or missed."""
-    if is_clear_gain:
-        verdict = "The fitted scale vectors were kept."
-    elif is_kept:
-        verdict = "The fitted scale vectors brought no clear gain, and were kept on request."
-    else:
-        verdict = "The fitted scale vectors brought no clear gain, and were not kept."
-    return (
-        f"{verdict} On validation they took accuracy from {uniform.accuracy:.2%} to {fitted.accuracy:.2%}, and "
-        f"log-loss from {uniform.loss:.4f} to {fitted.loss:.4f} "
-        f"({uniform.calibrated_loss:.4f} to {fitted.calibrated_loss:.4f} after temperature scaling)."
-    )
-
-
 @torch.no_grad()
 def run_trial(validation: Objective, vectors: Sequence[Tensor]) -> Trial:
     """One pass for both sides, so that the rows pair up even if the loader shuffles."""

@@ -13,6 +13,7 @@ from transformers.models.auto import image_processing_auto, modeling_auto, token
 
 from . import networks
 from .configs import MODEL_TYPE, PatchedConfig, forget_patch, stock_type_of, with_origin
+from .hub_card import upload_with_note
 from .models import PatchedModel, building
 from .record import Record
 from .replaced_heads import watch_heads
@@ -83,6 +84,7 @@ def patched_config_class(stock: Any) -> Any:
 def patched_model_class(stock: Any) -> Any:
     members = {name: getattr(stock, name) for name in _INTROSPECTED if hasattr(stock, name)}
     members["model_tags"] = [*(stock.model_tags or []), MODEL_TYPE]
+    members["_upload_modified_files"] = upload_with_note
     if stock.config_class is not None:
         members["config_class"] = _config_class(stock.config_class)
     if not stock.can_generate():

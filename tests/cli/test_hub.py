@@ -140,11 +140,14 @@ def test_offline_a_run_loads_whole_or_not_at_all(client, text_run):
     assert [client(offline.format(name))[0] for name in ("offline", "bare")] == online
 
 
-def test_push_to_hub_on_the_model(hub, client, text_run):
+def test_push_to_hub_on_the_model(hub, client, text_run, tmp_path):
     code = f"hd.patch_model(Auto.from_pretrained({str(text_run)!r})).push_to_hub('user/method')"
     assert client(f"{code}\nresult = difference('user/method', {str(text_run)!r})")[0] < 1e-5
     assert "head" in client("result = list(hd.drop_rates(hd.load('user/method')))")[0]
-    assert b"hf_dropaut" in hub.repos["user/method"]["README.md"]
+    client(f"hd.load('user/method').save_pretrained({str(tmp_path)!r}, push_to_hub=True, repo_id='user/saved')")
+    for repo in ("user/method", "user/saved"):
+        assert f'hd.load("{repo}")' in hub.repos[repo]["README.md"].decode()
+        assert b"pip install ." in hub.repos[repo]["README.md"]
 
 
 def test_a_model_that_cannot_be_folded_is_pushed_patched(hub, client, tmp_path, reviews):

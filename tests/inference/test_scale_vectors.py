@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoModelF
 
 import hf_dropaut as hd
 from helpers import assert_same_tensors
-from hf_dropaut.inference import calibrate, objectives
+from hf_dropaut.inference import calibrate, objectives, scale
 from hf_dropaut.inference.projection import project
 from hf_dropaut.layers import named_layers
 from zoo import as_if_trained, auto_class_of, batch_of, build, logits, loss_of
@@ -109,10 +109,11 @@ def test_the_calibrated_loss_is_what_calibrate_then_reaches():
     assert calibrate(model, task(512, 1)).log_loss_after == pytest.approx(report.after.calibrated_loss, abs=1e-4)
 
 
-@pytest.mark.parametrize(("options", "rows"), [({}, 4096), ({"max_rows": 512}, 512), ({"method": "paper"}, 8192)])
-def test_the_model_reads_a_sample_of_the_training_rows_once(options, rows):
+@pytest.mark.parametrize(("options", "rows"), [({}, 1024), ({"max_rows": 512}, 512), ({"method": "paper"}, 4096)])
+def test_the_model_reads_a_sample_of_the_training_rows_once(monkeypatch, options, rows):
+    monkeypatch.setattr(scale, "TRAINING_ROWS", 1024)
     model, seen = classifier(), []
-    x, labels = (torch.cat(parts) for parts in zip(*task(8192, 0), strict=True))
+    x, labels = (torch.cat(parts) for parts in zip(*task(4096, 0), strict=True))
     by_class = DataLoader(TensorDataset(x[labels.argsort()], labels.sort().values), 32)
     model.register_forward_pre_hook(lambda _, args: seen.append(len(args[0])))
     report = hd.fit_scale_vectors(model, by_class, task(512, 1), epochs=4, **options)

@@ -1,7 +1,6 @@
 """`hf-dropaut scale`: fitting scale vectors to a saved classifier, whether or not it was trained here."""
 
 import json
-import math
 import warnings
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, fields, replace
@@ -114,7 +113,7 @@ def _rescale_into(
     is_current = not describes_other_weights(source)
     earlier = read_results(source) if is_current else {}
     described = describe_data(run, splits)
-    results = final_scores(model, data, splits.test_in_train(), run, earlier.get("run", {}).get("epochs", math.inf))
+    results = final_scores(model, data, splits.test_in_train(), run)
     results |= {"scale_vectors": fitted} | _methods_of(earlier, calibration)
     results["run"] = earlier["run"] if "command" in earlier.get("run", {}) else described
     results["run"]["images"] = described["images"]

@@ -27,6 +27,13 @@ from .settings import TrainSettings
 from .setup import Data
 
 PROBE_EXAMPLES = 64  # that rates and activations are measured on
+LEAST_FITTED_ROWS = 4096
+
+
+def rows_trained(data: Data, settings: TrainSettings) -> int:
+    """About how many examples training read. What follows it is kept to a small share of that."""
+    step = settings.per_device_train_batch_size * settings.gradient_accumulation_steps * PartialState().num_processes
+    return step * (settings.max_steps or 0) or round((settings.num_train_epochs or 3) * len(data.train.labels))
 
 
 def fit_once(model: Any, data: Data, settings: TrainSettings, **options: Any) -> dict[str, Any]:
@@ -45,7 +52,9 @@ def fit_once(model: Any, data: Data, settings: TrainSettings, **options: Any) ->
     )
     if PartialState().is_main_process:
         rng = np.random.default_rng(settings.seed)
-        rows = rng.permutation(len(data.train.labels))[: None if options["method"] == "paper" else TRAINING_ROWS]
+        # A quarter of the rows that training read costs a twelfth of it. Many classes need more.
+        wanted = min(max(rows_trained(data, settings) // 4, 128 * len(data.classes), LEAST_FITTED_ROWS), TRAINING_ROWS)
+        rows = rng.permutation(len(data.train.labels))[: None if options["method"] == "paper" else wanted]
         batches = ordered_batches(data.train, batch_size, rows)
         train = load_batches(data.train, [batches[index] for index in rng.permutation(len(batches))])
         validation = load_batches(data.validation, ordered_batches(data.validation, batch_size))

@@ -135,7 +135,7 @@ def _train_in(
     accelerator.free_memory()
 
     size = settings.eval_batch_size
-    results = _finish_and_score(model, steering, setup, settings, progress.validation[-1]["epoch"])
+    results = _finish_and_score(model, steering, setup, settings)
     if setup.all_data:  # the retrained model has seen the validation data
         results |= {f"validation_{name}": value for name, value in progress.best_metrics().items()}
         results["conformal"] = None
@@ -158,16 +158,14 @@ def _train_in(
     return results
 
 
-def _finish_and_score(
-    model: nn.Module, steering: Steering, setup: Setup, settings: TrainSettings, epochs: float
-) -> dict[str, Any]:
+def _finish_and_score(model: nn.Module, steering: Steering, setup: Setup, settings: TrainSettings) -> dict[str, Any]:
     data = setup.data
     vectors = None
     if data.task.has_classes and not settings.no_scale_vectors:
         vectors = fit_once(model, data, settings)
     steering.finish()
     trained_on = with_validation_in_train(setup.splits) if setup.all_data else setup.splits
-    results = final_scores(model, data, trained_on.test_in_train(), settings, epochs)
+    results = final_scores(model, data, trained_on.test_in_train(), settings)
     return results | {"scale_vectors": vectors} | describe_methods(steering.results)
 
 

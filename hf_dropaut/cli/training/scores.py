@@ -1,4 +1,4 @@
-"""The one look at the test set. Nothing is chosen from these figures."""
+"""The scores of a finished model. Nothing is chosen from those on the test set."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from accelerate import PartialState
 from hf_dropaut.batches import held_out_pass
 from hf_dropaut.inference import drop_rates
+from hf_dropaut.inference.conformal import thresholds
 from hf_dropaut.inference.objectives import Head
 from hf_dropaut.inference.scale import uniform_scaling
 from hf_dropaut.layers import named_layers
@@ -21,26 +22,22 @@ from hf_dropaut.skipping import all_tokens, networks_of
 from ..data.batching import Batch, load_batches, ordered_batches, spread_batch
 from ..data.splits import stratified_order
 from ..reporting.plots import RELIABILITY_BINS
-from .finish import PROBE_EXAMPLES, calibrate_on_validation
+from ..tasks import regression
+from .finish import PROBE_EXAMPLES, calibrate_on_validation, rows_trained
 from .metrics import gather_rows, measure, my_share
 from .settings import TrainSettings
 from .setup import Data
-from .uncertainty import describe_errors
 
 MC_EXAMPLES = 2000  # Monte Carlo is scored on at most this many test examples
 LEAST_MC_EXAMPLES = 500
 TRAINED_PER_MC_EXAMPLE = 50  # between those bounds, 8 samples cost a twentieth of training
 CONFUSIONS = 5
+PROBE_SAMPLES = 8
 _TEST = "Scoring the test set"
 
 
-def final_scores(
-    model: nn.Module, data: Data, in_train: np.ndarray, settings: TrainSettings, epochs: float
-) -> dict[str, Any]:
-    """Score the finished model. `in_train` says of each test row whether the model was trained on a copy of it.
-
-    The `epochs` that it was trained for limit what is spent on Monte Carlo.
-    """
+def final_scores(model: nn.Module, data: Data, in_train: np.ndarray, settings: TrainSettings) -> dict[str, Any]:
+    """Score the finished model. `in_train` says of each test row whether the model was trained on a copy of it."""
     task = data.task
     size = settings.eval_batch_size
 
@@ -49,8 +46,7 @@ def final_scores(
 
     validation_rows = measure(model, data.validation, size, task, stage="Scoring the validation set")
     results: dict[str, Any] = {f"validation_{name}": value for name, value in task.summarise(validation_rows).items()}
-    count = round(np.clip(epochs * len(data.train.labels) / TRAINED_PER_MC_EXAMPLE, LEAST_MC_EXAMPLES, MC_EXAMPLES))
-    rows, uniform_rows, inference = _ways_of_predicting(model, data, settings, count)
+    rows, uniform_rows, inference = _ways_of_predicting(model, data, settings)
     results |= {f"test_{name}": value for name, value in task.summarise(rows).items()}
     results["test_uniform"] = task.summarise(uniform_rows)
     if in_train.any():
@@ -62,7 +58,7 @@ def final_scores(
         if in_train.any():
             results["test_unseen_all_tokens"] = unseen(stock_rows)
     results["drop_rates"] = drop_rates(model, spread_batch(data.validation, min(PROBE_EXAMPLES, size)))
-    results["conformal"] = describe_errors(model, data, validation_rows, size)
+    results["conformal"] = _describe_errors(model, data, validation_rows, size)
     if not task.has_classes:
         return results
 
@@ -73,7 +69,7 @@ def final_scores(
 
 
 def _ways_of_predicting(
-    model: nn.Module, data: Data, settings: TrainSettings, mc_examples: int
+    model: nn.Module, data: Data, settings: TrainSettings
 ) -> tuple[np.ndarray, np.ndarray, dict[str, Any]]:
     """The test rows' figures with scale vectors and without, and both scores beside Monte Carlo's on the same rows."""
     task = data.task
@@ -86,6 +82,7 @@ def _ways_of_predicting(
     if head is None:
         rows = uniform_rows = measure(model, data.test, size, task, stage=_TEST)
     compared = np.arange(len(data.test.labels))
+    mc_examples = min(max(rows_trained(data, settings) // TRAINED_PER_MC_EXAMPLE, LEAST_MC_EXAMPLES), MC_EXAMPLES)
     if samples and len(compared) > mc_examples:
         compared = stratified_order(data.test.labels, np.random.default_rng(settings.seed))[:mc_examples]
     inference: dict[str, Any] = {"examples": len(compared), "samples": samples}
@@ -126,6 +123,20 @@ def _head_restored(model: nn.Module, classes: int) -> Iterator[None]:
     finally:
         for parameter, values in saved:
             parameter.data.copy_(values)
+
+
+def _describe_errors(model: nn.Module, data: Data, rows: np.ndarray, batch_size: int) -> dict[str, Any] | None:
+    """What `predict --coverage` and `--samples` need of the validation `rows`: some scores, and no text."""
+    if not data.task.has_coverage:
+        return None
+    described: dict[str, Any] = {"rows": len(rows), "thresholds": thresholds(data.task.misses(rows))}
+    if data.task is regression.TASK:
+        count = len(data.validation.labels)
+        probe = np.linspace(0, count - 1, min(count, PROBE_EXAMPLES)).astype(int)
+        batches = load_batches(data.validation, ordered_batches(data.validation, batch_size, probe))
+        variances = [regression.sampled_variances(model, batch, PROBE_SAMPLES) for batch in batches]
+        described["sample_variance"] = float(torch.cat(variances).mean())
+    return described
 
 
 def reliability(confidences: np.ndarray, is_correct: np.ndarray) -> list[dict[str, float]]:

@@ -11,6 +11,7 @@ from ...batches import LossFunction, unwrap
 from ...heads.finding import UnsuitableHeadError, why_not_change_head
 from ...heads.reading import read_in_every_process
 from ...heads.sample import Batch
+from ...layers import named_layers
 from .evidence import Evidence, read_evidence
 from .loss_check import own_loss
 from .temperature import Predictions, fit_temperature
@@ -93,6 +94,8 @@ def calibrate_unless(
         return Calibration(1.0, rows, before, before, reason)
     if reason := why_not(fit.temperature):
         return Calibration(1.0, rows, before, before, reason)
+    for layer in named_layers(model).values():  # so that the new weights do not outdate a scale vector
+        layer.set_scale(layer.scale if layer.scaled else None)
     if not _divide(head, fit.temperature):
         return Calibration(1.0, rows, before, before, "the last layer's weights would overflow")
     return Calibration(fit.temperature, rows, before, fit.log_loss)
