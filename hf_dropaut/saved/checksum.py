@@ -2,8 +2,10 @@
 
 import hashlib
 import json
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import safe_open
@@ -19,8 +21,18 @@ def weights_checksum(folder: Path) -> str:
     for path in _weight_files(folder):
         with safe_open(path, "pt") as file:
             for key in file.keys():  # noqa: SIM118
-                digests.append(hashlib.sha256(file.get_tensor(key).flatten().view(torch.uint8).numpy()).digest())
+                digests.append(_digest(file.get_tensor(key)))
     return hashlib.sha256(b"".join(sorted(digests))).hexdigest()
+
+
+def content_checksum(tensors: Mapping[str, torch.Tensor], metadata: Mapping[str, Any]) -> str:
+    """Hash the metadata, and each tensor's name, type, shape and values."""
+    described = {key: [str(tensor.dtype), tensor.shape, _digest(tensor).hex()] for key, tensor in tensors.items()}
+    return hashlib.sha256(json.dumps([metadata, described], sort_keys=True).encode()).hexdigest()
+
+
+def _digest(tensor: torch.Tensor) -> bytes:
+    return hashlib.sha256(tensor.flatten().view(torch.uint8).numpy()).digest()
 
 
 def has_same_weights(folder: Path, checksum: str | None) -> bool | None:

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from huggingface_hub import hf_hub_download, try_to_load_from_cache
+from huggingface_hub import file_exists, hf_hub_download, try_to_load_from_cache
 from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 
 from ..errors import DropAutError, brief
@@ -36,6 +36,11 @@ def fetch(name: str, filename: str, *, if_unknown: str | None = None, **location
     if Path(name).is_dir():
         path = Path(name, inside)
         return path if path.is_file() else None
+    if not location.get("local_files_only"):
+        try:  # one request, where a download would retry for half a minute before it looked in the cache
+            file_exists(name, str(inside), revision=location.get("revision"), token=location.get("token"))
+        except Exception:
+            location["local_files_only"] = True
     with loading(name):
         try:
             return Path(hf_hub_download(name, filename, **location))
