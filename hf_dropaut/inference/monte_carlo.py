@@ -1,7 +1,9 @@
 """Monte Carlo dropout: averaging the predictions of sampled sub-networks."""
 
+import threading
 import warnings
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,8 +15,10 @@ from ..batches import class_scores, eval_mode, logits_of, run, to_device, unwrap
 from ..errors import DropAutError, check_choice
 from ..layers import named_layers
 from ..sites.site import SCALE_ONLY
+from ..sites.twin import twins_of
 
 _STOCK_DROPOUT = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.AlphaDropout, nn.FeatureAlphaDropout)
+_in_place = threading.RLock()
 
 
 class NoDropoutError(DropAutError):
@@ -40,6 +44,7 @@ def mc_predict(model: nn.Module, batch: Any, *, samples: int = 32, mean: str = "
     """Average `samples` passes with dropout on and all else in eval mode. Memory does not grow with `samples`.
 
     Sampling replaces weight scaling, so scale vectors play no part. An unpatched model samples its own dropout.
+    Other threads may go on calling the model: its own modules keep their modes.
     """
     check_choice("mean", mean, ("arithmetic", "geometric"))
     problem = getattr(getattr(unwrap(model), "config", None), "problem_type", None)
@@ -64,18 +69,30 @@ def mc_predict(model: nn.Module, batch: Any, *, samples: int = 32, mean: str = "
 def sampled_logits(model: nn.Module, batch: Any, samples: int) -> Iterator[Tensor]:
     if not isinstance(samples, int) or samples < 1:
         raise DropAutError(f"samples={samples!r}: use a whole number, 1 or more.")
-    model = unwrap(model)
     batch, first = to_device(model, batch), None
-    with eval_mode(model):
-        for site in _sampled_modules(model):
-            site.training = True
+    with _with_dropout_on(unwrap(model)) as sampler:
         for index in range(samples):
-            logits = logits_of(run(model, batch)[0])
+            logits = logits_of(run(sampler, batch)[0])
             mark = logits.float().abs().sum(-1)
             first = mark if first is None else first
             if 0 < index == samples - 1 and not logits.is_meta and torch.equal(first, mark):
                 warnings.warn("The samples do not differ: this model's dropout has a rate of 0.", stacklevel=3)
             yield logits
+
+
+@contextmanager
+def _with_dropout_on(model: nn.Module) -> Iterator[nn.Module]:
+    """Give a twin of the model with dropout on and all else in eval mode. One that can have no twin is switched."""
+    sampled = set(_sampled_modules(model))
+    if twins := twins_of(model):
+        for module, twin in twins.items():
+            twin.training = module in sampled
+        yield twins[model]
+        return
+    with _in_place, eval_mode(model):
+        for module in sampled:
+            module.training = True
+        yield model
 
 
 def _sampled_modules(model: nn.Module) -> list[nn.Module]:

@@ -1,14 +1,21 @@
 import copy
 import itertools
+import threading
 import weakref
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from types import MethodType
 
 import pytest
 import torch
+from accelerate.utils import convert_outputs_to_fp32
 from torch import nn
 from torch.special import entr
 
 import hf_dropaut as hd
+from accelerate import cpu_offload
 from helpers import assert_same_tensors
+from hf_dropaut.batches import seeded
 from zoo import batch_of, build, logits
 
 
@@ -80,3 +87,39 @@ def test_a_stock_models_functional_dropout_is_sampled_and_none_at_all_warns():
     assert hd.mc_predict(build("bert", **options), batch_of("bert")).mutual_information.max() > 1e-4
     with pytest.warns(UserWarning, match="samples do not differ"):
         hd.mc_predict(build("bert", attention_probs_dropout_prob=0.0, **options), batch_of("bert"))
+
+
+@pytest.mark.parametrize("is_patched", [False, True])
+def test_a_call_in_the_middle_of_sampling_gets_its_usual_answer(is_patched):
+    model, batch = hd.patch_model(build("bert")) if is_patched else build("bert"), batch_of("bert")
+    expected, found = logits(model.eval(), batch), []
+
+    def call_from_another_thread(*_):
+        if threading.current_thread() is threading.main_thread():
+            with ThreadPoolExecutor(1) as pool:
+                found.append(pool.submit(logits, model, batch).result())
+
+    with model.bert.encoder.register_forward_pre_hook(call_from_another_thread):
+        assert hd.mc_predict(model, batch, samples=3).mutual_information.max() > 0
+    assert [torch.equal(one, expected) for one in found] == [True] * 3
+
+
+@pytest.mark.parametrize(
+    "replace_forward",
+    [
+        lambda model: MethodType(nn.Sequential.forward, model),
+        lambda model: partial(nn.Sequential.forward, model),
+        lambda model: lambda x: nn.Sequential.forward(model, x),
+        lambda model: convert_outputs_to_fp32(model.forward),
+        lambda model: cpu_offload(model, torch.device("cpu")).forward,
+    ],
+    ids=["method", "partial", "closure", "wrapper", "offloaded"],
+)
+def test_a_replaced_forward_gives_the_same_samples(replace_forward):
+    model, x = nn.Sequential(nn.Dropout(), nn.Linear(3, 4)).eval(), torch.ones(2, 3)
+    with seeded(0):
+        expected = hd.mc_predict(model, x).probabilities
+    model.forward = replace_forward(model)
+    with seeded(0):
+        assert torch.equal(hd.mc_predict(model, x).probabilities, expected)
+    assert not model[0].training
