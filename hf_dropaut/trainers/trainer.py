@@ -116,7 +116,8 @@ class SteerTraining(TrainerCallback):
             has_best = trainer.args.load_best_model_at_end and state.best_model_checkpoint is not None
             self.steering.close(kept_step=state.best_global_step if has_best else state.global_step)
         # The Hub has the last checkpoint, which lacks whatever was done to the weights since.
-        if trainer.args.push_to_hub and processes.of_the_first(trainer.push_in_progress is not None):
+        has_pushed = getattr(trainer, "push_in_progress", None) is not None  # only the first process has the attribute
+        if trainer.args.push_to_hub and processes.of_the_first(has_pushed):
             trainer.push_to_hub()
 
     def on_train_begin(

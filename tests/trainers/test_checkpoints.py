@@ -46,3 +46,10 @@ def test_no_device_is_seeded(tmp_path, monkeypatch, eval_dataset):
     trainer = trainer_of(tmp_path, parts={"train_dataset": rows(64), "eval_dataset": eval_dataset}, max_steps=9)
     monkeypatch.setattr(torch.cuda, "manual_seed_all", lambda seed: pytest.fail("the devices were seeded"))
     assert steered(trainer).history[-1].held_out_loss > 0
+
+
+def test_a_second_process_ends_a_run_that_pushes(tmp_path, monkeypatch):
+    monkeypatch.setattr(tf.Trainer, "is_world_process_zero", lambda trainer: False)
+    trainer = trainer_of(tmp_path, parts={"eval_dataset": rows(8, 1)}, push_to_hub=True, max_steps=2)
+    steered(trainer)
+    assert trainer.state.global_step == 2
