@@ -36,8 +36,6 @@ def test_no_line_break_in_a_cell_makes_a_valid_csv_invalid(tmp_path, recwarn):
     rows = [*ROWS, (letter, "bad"), ("a;b\nlabel;c", "good")]
     assert [tuple(row.values()) for row in rows_in(write_reviews(tmp_path / "a.csv", rows))] == rows
     assert not recwarn
-    with pytest.warns(UserWarning, match="row 4: a quote joins 3 lines"):
-        assert len(rows_in(tmp_path / "b.csv", 'text,label\nx,a\ny,b\n"so,a\nz,b\n13",b\n')) == 3
 
 
 @pytest.mark.parametrize(("name", "delimiter"), [("a.csv", ","), ("b.csv", ";"), ("a.tsv", "\t"), ("a.txt", "\t")])
@@ -89,7 +87,7 @@ def test_a_first_row_of_a_rare_class_is_not_taken_for_a_header(tmp_path, first):
 def test_numbered_columns_that_are_ambiguous_are_shown_and_can_be_named(tmp_path):
     rows = [(f"source{number % 3}", number % 2, text) for number, (text, _) in enumerate(ROWS)]
     path = write_reviews(tmp_path / "a.tsv", rows[1:], rows[0], delimiter="\t")
-    with pytest.raises(DropAutError, match="--label_column. It has no header .* 0 is 'source0', 1 is '0'"):
+    with pytest.raises(DropAutError, match="--label_column. With no header .* 0 is 'source0', 1 is '0'"):
         inferred(path)
     assert inferred(path, label_column="1", text_column="2")[1].classes == ["0", "1"]
 

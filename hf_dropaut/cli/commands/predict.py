@@ -4,6 +4,8 @@ import argparse
 import itertools
 import json
 import sys
+import warnings
+from array import array
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from pathlib import Path
@@ -15,9 +17,12 @@ from tqdm.auto import tqdm
 from accelerate import PartialState
 from hf_dropaut.errors import DropAutError, check_count
 from hf_dropaut.inference.conformal import threshold_for
+from hf_dropaut.saved.checksum import file_hash
 from hf_dropaut.saved.files import fetch
+from hf_dropaut.saved.learned import LEARNED_FILE
 from hf_dropaut.skipping import all_tokens, networks_of
 
+from ..data.cells import is_blank
 from ..data.formats import TABLE_SUFFIXES
 from ..data.image_folders import IMAGE_SUFFIXES, files_in
 from ..data.prediction_source import Source
@@ -75,7 +80,7 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
     if args.coverage is not None and not 0 < args.coverage < 1:
         raise DropAutError(f"--coverage {args.coverage:g}: use a share between 0 and 1, such as 0.9.")
     if args.all_tokens and args.coverage is not None:
-        raise DropAutError("--coverage relies on scores that were made while skipping. Leave out it or --all_tokens.")
+        raise DropAutError("--coverage was calibrated while skipping tokens, so it cannot go with --all_tokens.")
     _refuse_ignored(Job(args))
     return args
 
@@ -100,6 +105,8 @@ class _Predictor:
     def __init__(self, args: argparse.Namespace) -> None:
         self.task, self._model, self._processor = load_with_sites(args.model)
         self.config = self._model.config
+        if self.task.has_classes and self.config.num_labels == 1:  # a reranker's score, or the like, and no class
+            self.task = regression.TASK
         self.is_image = takes_images(self.config)
         self._results = _results_of(args.model)
         self.trained_on: list[str] = self._results.get("run", {}).get("columns", [])
@@ -107,12 +114,13 @@ class _Predictor:
         self._mean = args.mean or "arithmetic"
         self._reads_all_tokens = args.all_tokens
         networks = networks_of(self._model)
-        _refuse_ignored(Job(args, self.task, self.is_image, skips_tokens=networks is not None and networks.skips))
+        self._skips = networks is not None and networks.skips
+        _refuse_ignored(Job(args, self.task, self.is_image, skips_tokens=self._skips))
         self._threshold = None if args.coverage is None else self._threshold_for(args.model, args.coverage)
         self._gives_deviation = self.task is regression.TASK and args.samples is not None
         if self._gives_deviation and "validation_rmse" not in self._results:
             raise DropAutError(
-                f"{args.model} has no record of its errors, which a standard deviation needs. "
+                f"{args.model} has no validation error on record, which a standard deviation needs. "
                 "Leave out --samples, or train it with hf-dropaut train."
             )
         if self._gives_deviation:
@@ -124,10 +132,17 @@ class _Predictor:
     def _threshold_for(self, name: str, coverage: float) -> float:
         if not self._results.get("conformal"):
             raise DropAutError(
-                f"{name} has no scores of unseen rows, which --coverage needs. hf-dropaut train saves them, without "
-                "--retrain_on_all. For a classifier, so does hf-dropaut scale."
+                f"{name} has no scores of unseen rows, which --coverage needs. hf-dropaut train saves them, unless "
+                "it is given --retrain_on_all. For a classifier, so does hf-dropaut scale."
             )
         require_same_weights(name, self._results, "--coverage")
+        path = fetch(name, LEARNED_FILE)
+        is_replaced = path and self._results.get("learned_checksum") not in (None, file_hash(path))
+        if is_replaced or self._skips != ("test_all_tokens" in self._results):
+            raise DropAutError(
+                f"{name}: --coverage was calibrated with the run's own {LEARNED_FILE}, which is missing or has been "
+                "replaced. Put it back, or leave out --coverage."
+            )
         return threshold_for(self._results["conformal"]["thresholds"], coverage)
 
     @torch.no_grad()
@@ -161,6 +176,7 @@ def _print_for_inputs(args: argparse.Namespace) -> None:
     predict = _Predictor(args)
     if len(predict.trained_on) == 2 and not pairs and not predict.task.writes_text:
         raise DropAutError(f"{args.model} was trained on pairs of texts. Give the second of each with --text_pair.")
+    _warn_of_empty_texts([number for number, text in enumerate(inputs, 1) if is_blank(text)], "input")
     starts = range(0, len(inputs), args.batch_size)
     for start in starts if sys.stdout.isatty() else with_progress(starts, "Predicting", len(starts), "batch"):
         columns = [column[start : start + args.batch_size] for column in (inputs, pairs) if column]
@@ -198,11 +214,28 @@ def _predict_for_file(args: argparse.Namespace) -> None:
 def _predicted_rows(
     predict: _Predictor, source: Source, names: Sequence[str], batch_size: int
 ) -> Iterator[dict[str, Any]]:
-    for rows in in_batches(tqdm(source.rows(), "Predicting", source.count, unit="row"), batch_size):
+    def predictions_for(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
         cells = [{names[0]: source.image(row, names[0])} for row in rows] if predict.is_image else rows
         try:
-            predictions = predict(predict.task.inputs_of(predict.config, cells, names))
+            return predict(predict.task.inputs_of(predict.config, cells, names))
         except DropAutError as error:
-            raise DropAutError(f"{source.path}, rows {rows[0][ROW]} to {rows[-1][ROW]}: {error}") from None
-        for row, prediction in zip(rows, predictions, strict=True):
+            if len(rows) == 1:
+                raise DropAutError(f"{source.path}, row {rows[0][ROW]}: {error}") from None
+        return [prediction for row in rows for prediction in predictions_for([row])]  # to find the row at fault
+
+    needed = names[:1] if predict.task.writes_text else names  # a prompt's second part is optional
+    empty = array("q")
+    for rows in in_batches(tqdm(source.rows(), "Predicting", source.count, unit="row"), batch_size):
+        empty.extend(row[ROW] for row in rows if any(is_blank(row.get(name)) for name in needed))
+        for row, prediction in zip(rows, predictions_for(rows), strict=True):
             yield beside(row, prediction, list(source.types))
+    _warn_of_empty_texts(empty, f"{source.path}, row")
+
+
+def _warn_of_empty_texts(numbers: Sequence[int], place: str) -> None:
+    if numbers:
+        others = f", as are those of {len(numbers) - 1:,} more" if len(numbers) > 1 else ""
+        warnings.warn(
+            f"{place} {numbers[0]}: the text is empty{others}. A prediction for an empty text means nothing.",
+            stacklevel=2,
+        )

@@ -19,6 +19,10 @@ _GROUPED = re.compile(r"(?![-+]?\d+[.,]\d+$)[-+]?\d{1,3}(?P<mark>[.,'\s])\d{3}((
 _NUMPY_STRINGS = re.compile(r"""\[('[^']*'|"[^"]*")(\s+('[^']*'|"[^"]*"))+\]""")
 
 
+def is_blank(value: Any) -> bool:
+    return value in (None, "", []) or (isinstance(value, str) and value.isspace())
+
+
 def as_text(value: Any) -> str | None:
     """Any other value as JSON. A number stays as it was typed, also in a list."""
     if isinstance(value, list) and all(isinstance(item, Decimal | int) for item in value):
@@ -69,7 +73,8 @@ def as_number(value: Any) -> float:
         number = math.nan
     if not abs(number) < 1e30:
         raise DropAutError(
-            f"the target {brief(text, 40)!r} is not a plain number. Write it as in 1234.5, or delete the row."
+            f"the target {brief(text, 40)!r} is not a plain number. Write it as in 1234.5, or delete the row. "
+            "If the labels are classes, pass --task classification."
         )
     return number
 

@@ -8,7 +8,7 @@ from datasets import ClassLabel, Image
 
 from hf_dropaut.errors import DropAutError, brief, first_few
 
-from .cells import as_words
+from .cells import as_words, is_blank
 from .chats import Chat, chat_in
 from .files import Table
 from .formats import LINES, SHEET, TABLE
@@ -79,7 +79,7 @@ def infer_columns(table: Table, settings: DataSettings, *, labelled: bool = True
     text = text or only_column(
         table, "text", named(free, TEXT_NAMES) or [name for name in free if are_texts(sample[name])]
     )
-    if all(value is None or not str(value).strip() for value in table.values(text)):
+    if all(map(is_blank, table.values(text))):
         raise DropAutError(f"{table.origin}: column {text!r} is empty in every row. Name another with --text_column.")
     return Columns(label, (text, pair) if pair else (text,))
 
@@ -101,17 +101,10 @@ def find_column(table: Table, wanted: str) -> str:
 def header_advice(table: Table) -> str:
     """For an error that may come from how the first row was read."""
     if table.layout == LINES:
-        return " It was read as a text on each line: --txt_format table or conll says otherwise."
-    if (
-        table.layout
-        in (
-            TABLE,
-            SHEET,
-        )
-        and table.is_numbered
-    ):
+        return " It was read as one text per line. To change that, pass --txt_format table or conll."
+    if table.layout in (TABLE, SHEET) and table.is_numbered:
         first = [f"{name} is {brief(table.rows[0][name], 25)!r}" for name in table.names]
-        return f" It has no header (else pass --header yes), so they are numbered: at first, {first_few(first, 6)}."
+        return f" With no header (see --header), its columns are numbered. In the first row, {first_few(first, 6)}."
     return ""
 
 

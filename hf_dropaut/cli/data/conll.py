@@ -11,7 +11,7 @@ from pathlib import Path
 from hf_dropaut.errors import DropAutError
 
 from .names import USUAL_NAMES, key_of
-from .records import ROW, FileOptions, Rows, first_lines, format_of, open_text
+from .records import ROW, FileOptions, Rows, first_lines, format_of, open_lines
 
 ENTITY_TAG = re.compile(r"O|(?P<mark>[BIMELSUW])([-_](?P<kind>\S+))?")
 _WORD = re.compile(r"(?!.*\w\.[a-z]{3,4}$)\S{1,30}")  # and no file name
@@ -52,8 +52,8 @@ def is_conll(path: Path, options: FileOptions) -> bool:
 def read_conll(path: Path, options: FileOptions) -> Rows:
     separator, _, columns = _start_of(path, options)
     names, has_header = _names(path, columns, options)
-    with open_text(path, options.encoding) as file:
-        for index, sentence in enumerate(_sentences(file, separator, len(names))):
+    with open_lines(path, options.encoding) as lines:
+        for index, sentence in enumerate(_sentences(lines, separator, len(names))):
             words = []
             for number, fields in sentence[int(has_header and index == 0) :]:
                 if len(fields) != len(names):

@@ -2,7 +2,8 @@
 
 import csv
 import itertools
-import warnings
+import re
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
@@ -11,12 +12,13 @@ from pathlib import Path
 from hf_dropaut.errors import DropAutError
 
 from .headers import named_rows
-from .records import MAX_TEXT_CHARACTERS, ROW, FileOptions, Records, Rows, filled, format_of, open_text
+from .records import MAX_TEXT_CHARACTERS, ROW, FileOptions, Records, Rows, filled, first_lines, format_of, open_lines
 
 _FIRST_ROWS = 4  # by which the delimiter is chosen
 _RARITY = {",": 1, ";": 2, "\t": 3}
 _LABEL_CHARACTERS = 30
-_LABELS_KEPT = 1000
+_LABELS_KEPT = 1000  # for each column
+_NUMBER = re.compile(r"-?\d+(\.\d+)?")
 
 
 def read_delimited(path: Path, options: FileOptions) -> Rows:
@@ -35,7 +37,8 @@ def read_delimited(path: Path, options: FileOptions) -> Rows:
     is_quoted = delimiter != "\t" or not _is_unquoted(path, options.encoding)
     records = partial(_records, path, options.encoding, delimiter, is_quoted=is_quoted)
     below = [row for rows in starts.values() for row in rows[1:]]
-    return _noting_joined_rows(path, named_rows(path, records, options, below), delimiter)
+    is_spaced = any(f"{delimiter} " in line for line in first_lines(path, options.encoding, 1))
+    return _refusing_joined_rows(path, named_rows(path, records, options, below), delimiter + " " * is_spaced)
 
 
 def _first_rows(path: Path, encoding: str, delimiter: str) -> list[list[str]]:
@@ -51,10 +54,10 @@ def _records(path: Path, encoding: str, delimiter: str, *, strict: bool = True, 
     csv.field_size_limit(MAX_TEXT_CHARACTERS)
     number = 0
     width = 0
-    with open_text(path, encoding) as file:
+    with open_lines(path, encoding) as lines:
         quoting = csv.QUOTE_MINIMAL if is_quoted else csv.QUOTE_NONE
         try:
-            reader = csv.reader(file, delimiter=delimiter, skipinitialspace=True, strict=strict, quoting=quoting)  # type: ignore[arg-type]
+            reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=strict, quoting=quoting)  # type: ignore[arg-type]
             for number, cells in enumerate(reader, 1):
                 is_hint = number == 1 and "".join(cells).startswith("sep=")  # Excel's
                 if (filled(cells) and not is_hint) or (width == 1 and cells == [""]):
@@ -78,28 +81,37 @@ def _is_unquoted(path: Path, encoding: str) -> bool:
     return len({len(cells) for _, cells in _records(path, encoding, "\t", is_quoted=False)}) == 1
 
 
-def _noting_joined_rows(path: Path, rows: Rows, delimiter: str) -> Rows:
-    """Two stray quotes make one valid cell of the rows between them, whose lines then hold other rows' labels."""
-    labels = set[str]()
+def _refusing_joined_rows(path: Path, rows: Rows, separator: str) -> Rows:
+    """Two stray quotes make one valid cell of the rows between them, whose lines then hold other rows' labels.
+
+    A label may first occur further down, so the verdict waits for the end of the file.
+    """
+    seen: dict[str, set[str]] = defaultdict(set)
+    suspects = []
     for row in rows:
-        cells = [cell for cell in row.values() if isinstance(cell, str)]
-        if len(labels) < _LABELS_KEPT:
-            labels.update(cell for cell in cells if 0 < len(cell) < _LABEL_CHARACTERS)
-        for lines in (cell.split("\n") for cell in cells if "\n" in cell and len(cells) > 1):
-            if any(edge <= labels for edge in _edges(lines, delimiter)):
-                warnings.warn(
-                    f"{path}, row {row[ROW]}: a quote joins {len(lines)} lines that look like rows into one cell. "
-                    'If they are rows, put cells that contain " in quotes, and write each " in them as "".',
-                    stacklevel=2,
-                )
-                yield row
-                yield from rows
-                return
+        cells = {name: cell or "" for name, cell in row.items() if name != ROW}
+        for name, cell in cells.items():
+            if "\n" in cell:
+                suspects += [(row[ROW], *edge) for edge in _edges(cell, name, list(cells), separator)]
+            elif 0 < len(cell) < _LABEL_CHARACTERS and len(seen[name]) < _LABELS_KEPT:
+                seen[name].add(cell)
         yield row
+    for number, column, values in suspects:
+        is_no_accident = len(values) > 1 or "." in values[0]  # unlike one line that ends in 1,000
+        are_numbers = is_no_accident and all(map(_NUMBER.fullmatch, [*values, *seen[column]]))
+        if are_numbers or seen[column].issuperset(values):
+            raise DropAutError(
+                f"{path}, row {number}: a quote joins {len(values) + 1} lines that look like rows into one cell. "
+                'Put each cell that contains " in quotes, and write each " in it as "". '
+                "If these lines really are one cell, save the table as JSON Lines or XLSX."
+            )
 
 
-def _edges(lines: list[str], delimiter: str) -> Iterator[set[str]]:
-    """What would be the last and the first cells of these lines, if they were rows."""
+def _edges(cell: str, name: str, names: list[str], separator: str) -> Iterator[tuple[str, list[str]]]:
+    """What the last and the first column would hold, if the lines of this cell were rows."""
+    lines = list(filter(str.strip, cell.split("\n")))
     for inner, side in ((lines[:-1], -1), (lines[1:], 0)):
-        if all(delimiter in line for line in inner):
-            yield {line.split(delimiter)[side].strip() for line in inner}
+        if inner and names[side] != name and all(separator in line for line in inner):
+            values = [line.split(separator)[side].rstrip() for line in inner]
+            if max(map(len, values)) < _LABEL_CHARACTERS:
+                yield names[side], values

@@ -21,7 +21,7 @@ from .conll import is_conll, read_conll
 from .delimited import read_delimited
 from .headers import is_name
 from .json_rows import read_json
-from .records import ROW, FileOptions, Rows, first_lines, format_of, open_text
+from .records import ROW, FileOptions, Rows, first_lines, format_of, open_lines
 from .sheets import read_sheet
 
 LINES = "lines"
@@ -97,6 +97,6 @@ def _read_parquet(path: Path, options: FileOptions) -> Rows:
 
 
 def _read_lines(path: Path, options: FileOptions) -> Rows:
-    with open_text(path, options.encoding) as file:
-        rows = ({"text": line.strip(), ROW: number} for number, line in enumerate(file, 1) if line.strip())
+    with open_lines(path, options.encoding) as lines:
+        rows = ({"text": line.strip(), ROW: number} for number, line in enumerate(lines, 1) if line.strip())
         yield from itertools.islice(rows, int(bool(options.header)), None)

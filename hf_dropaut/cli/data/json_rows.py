@@ -2,38 +2,41 @@
 
 import itertools
 import json
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from hf_dropaut.errors import DropAutError, brief
 
-from .records import ROW, FileOptions, Rows, format_of, open_text
+from .records import MAX_LINE_CHARACTERS, ROW, FileOptions, Rows, format_of, open_lines, open_text
 
 _LISTS_IN_A_ROW = {"tokens", "words", "messages", "conversations"}
 
 
 def read_json(path: Path, options: FileOptions, parse_float: Callable[[str], Any] = float) -> Rows:
     decode = json.JSONDecoder(parse_float=parse_float).decode
-    is_lines = _is_lines(path, options.encoding)
-    with open_text(path, options.encoding) as file:
-        try:
-            items: Iterable[Any] = file if is_lines else _rows_in(decode(file.read()))
-        except UnicodeError:
-            raise
-        except (ValueError, RecursionError) as error:
-            raise DropAutError(f"{path} is not valid JSON ({brief(error)}). Export it again.") from None
-        for number, item in enumerate(items, 1):
-            if is_lines and not item.strip():
-                continue
-            row = _or_none(decode, item) if is_lines else item
-            if not isinstance(row, dict):
-                raise DropAutError(
-                    f"{path}, row {number}: this is not a JSON object. "
-                    "Write one whole object per line, or an array of them."
-                )
-            yield row | {ROW: number}
+    read = _values_by_line if _is_lines(path, options.encoding) else _values_in_document
+    for number, row in read(path, options.encoding, decode):
+        if not isinstance(row, dict):
+            raise DropAutError(
+                f"{path}, row {number}: this is not a JSON object. Write one object per line, or an array of them."
+            )
+        yield row | {ROW: number}
+
+
+def _values_by_line(path: Path, encoding: str, decode: Callable[[str], Any]) -> Iterator[tuple[int, Any]]:
+    with open_lines(path, encoding) as lines:
+        yield from ((number, _or_none(decode, line)) for number, line in enumerate(lines, 1) if not line.isspace())
+
+
+def _values_in_document(path: Path, encoding: str, decode: Callable[[str], Any]) -> Iterator[tuple[int, Any]]:
+    with open_text(path, encoding) as file:
+        text = file.read()
+    try:
+        return enumerate(_rows_in(decode(text)), 1)
+    except (ValueError, RecursionError) as error:
+        raise DropAutError(f"{path} is not valid JSON ({brief(error)}). Export it again.") from None
 
 
 def _or_none(decode: Callable[[str], Any], line: str) -> Any:
@@ -44,7 +47,8 @@ def _or_none(decode: Callable[[str], Any], line: str) -> Any:
 
 def _is_lines(path: Path, encoding: str) -> bool:
     with open_text(path, encoding) as file:
-        lines = list(itertools.islice(filter(None, map(str.strip, file)), 2))
+        starts = iter(lambda: file.readline(MAX_LINE_CHARACTERS), "")  # a whole document may be one line
+        lines = list(itertools.islice(filter(None, map(str.strip, starts)), 2))
     if lines and lines[0].startswith("["):
         return False
     return format_of(path) != ".json" or not lines or (len(lines) > 1 and _or_none(json.loads, lines[0]) is not None)

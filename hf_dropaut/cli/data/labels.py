@@ -23,7 +23,9 @@ _SEPARATORS = re.compile(r"\s*[,;|]\s*")
 _PLACEHOLDER = re.compile(r"[-+]?inf(inity)?|nan|n/?a|null|none|[-?]|#.+", re.IGNORECASE)  # "#N/A" is a spreadsheet's
 _SPREADSHEET_ERROR = re.compile(r"#(N/A|NV|N/D|N/B|[A-Z/0]+[!?]|¡.+!)|Err:\d+")
 _PADDED = re.compile(r"0\d+")
+_NO_LABEL = re.compile(r"-(1|99+|100)")  # by which data sets mark rows without a label
 _MANY_CLASSES = 20
+_RARE = 0.05  # as a share of the rows
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,17 @@ class Labels:
 
     def first_row(self, name: str) -> str:
         return self.table.where(int(np.argmax(self.codes == self.names.index(name))))
+
+    def is_rare(self, name: str) -> bool:
+        return bool(np.mean(self.codes == self.names.index(name)) < _RARE)
+
+    def marker(self) -> str | None:
+        """A label, such as -1, that may mean "no label". In -1 and 1, or on a scale from -1 to 1, it does not."""
+        negative = [name for name in self.names if name.startswith("-")]
+        if len(self.names) < 3 or len(negative) != 1 or not _NO_LABEL.fullmatch(negative[0]):
+            return None
+        is_scale = set(self.names) == {"-1", "0", "1"} and not self.is_rare(negative[0])
+        return None if is_scale else negative[0]
 
     def ids(self, classes: list[str]) -> np.ndarray:
         """Each row's position in `classes`."""
@@ -144,9 +157,13 @@ def _check_are_classes(labels: Labels, column: str) -> None:
             f"{labels.table.origin}: column {column!r} has {len(labels.names):,} different values in "
             f"{len(labels.codes):,} rows. Name another with --label_column, or use --task regression or causal-lm."
         )
-    for name, count in zip(labels.names, np.bincount(labels.codes), strict=True):
-        if _PLACEHOLDER.fullmatch(name) and name[0] != "#" and count < 0.05 * len(labels.codes):
-            warnings.warn(f"{labels.first_row(name)}: the rare {name!r} is taken for a class, not a gap.", stacklevel=2)
+    gaps = (name for name in labels.names if _PLACEHOLDER.fullmatch(name) and name[0] != "#" and labels.is_rare(name))
+    for name in filter(None, (*gaps, labels.marker())):
+        warnings.warn(
+            f"{labels.first_row(name)}: the label {name!r} is taken for a class. "
+            "If it marks rows without a label, delete those rows.",
+            stacklevel=2,
+        )
 
 
 def _slips(names: list[str], header: str | None) -> Iterator[tuple[str, str]]:

@@ -20,6 +20,7 @@ from .copies import Copies, mark_of
 from .files import Table
 from .labels import classes_of, labelled_rows, read_labels
 from .progress import with_progress
+from .records import check_length
 from .settings import DataSettings
 from .sources import load_tables
 
@@ -57,12 +58,15 @@ class Split:
         """Each row's texts, or the bytes of its image. `stage` is what a progress bar shows."""
         batches = self.inputs().remove_columns(list(self.columns.extras)).iter(self.table.batch_size)
         rows = (row for batch in batches for row in zip(*batch.values(), strict=True))
-        for row in with_progress(rows, stage, len(self)):
-            yield [self._content(cell) for cell in row]
+        for position, row in enumerate(with_progress(rows, stage, len(self))):
+            with self.blaming(position):
+                contents = [self._content(cell) for cell in row]
+            yield contents
 
     def _content(self, cell: Any) -> str | bytes:
         if not self.columns.is_image:
-            return self.columns.text_of(cell)
+            check_length(text := self.columns.text_of(cell))
+            return text
         try:
             source = image_source(cell, self.table.folder)
             return source if isinstance(source, bytes) else source.read_bytes()

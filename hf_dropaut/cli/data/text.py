@@ -11,10 +11,9 @@ from tokenizers import Regex, Tokenizer, normalizers
 from transformers import PreTrainedTokenizerFast
 
 from hf_dropaut.batches import IGNORED_LABEL
-from hf_dropaut.errors import DropAutError
 
 from .batching import Batch, batch_labels
-from .records import MAX_TEXT_CHARACTERS
+from .records import check_length
 from .splits import Split
 
 _SPARE_TOKENS = 128  # past the limit, so that a word or a tag that is cut in two cannot change the tokens before it
@@ -43,11 +42,6 @@ def with_clean_up(tokenizer: Any) -> PreTrainedTokenizerFast:
         chat_template=tokenizer.chat_template,
         **tokenizer.special_tokens_map,
     )
-
-
-def check_length(text: str) -> None:
-    if len(text) > MAX_TEXT_CHARACTERS:
-        raise DropAutError(f"the text is over the limit of {MAX_TEXT_CHARACTERS:,} characters. Shorten it.")
 
 
 def shortened(tokenizer: Any, text: str) -> str:

@@ -10,8 +10,9 @@ from transformers import BertTokenizer
 from .chats import rendered
 from .copies import mark_of
 from .progress import with_progress
+from .records import check_length
 from .splits import Split
-from .text import check_length, clean_up
+from .text import clean_up
 
 MIN_ROWS = 5  # a word in fewer different rows, such as a name, gives the vocabulary nothing but its characters
 _SPECIAL_TOKENS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]

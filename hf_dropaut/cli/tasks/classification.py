@@ -78,6 +78,12 @@ class Classification(Task):
                     f"{labels.first_row(name)}: the labels {name[:40]} and {other[:40]} are one number. "
                     "Write it in one way, or keep them apart with --task classification."
                 )
+        labels = labels.merged()
+        if (marker := labels.marker()) and labels.is_rare(marker):
+            raise DropAutError(
+                f"{labels.first_row(marker)}: the rare label {marker} may mark rows without a label. "
+                "Delete those rows, or keep it as a class with --task classification."
+            )
         if "O" in labels.names and are_entity_tags(labels.names):
             raise DropAutError(
                 f"{table.origin}: column {column!r} holds tags of words. Save a word and its tag on each line of a "

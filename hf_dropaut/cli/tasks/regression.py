@@ -7,6 +7,7 @@ the deviation are folded into its last layer at the end. Until then its config h
 import math
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -20,7 +21,7 @@ from hf_dropaut.inference.conformal import NORMAL_REACH, calibrated_deviation
 from hf_dropaut.inference.monte_carlo import NoDropoutError, sampled_logits
 
 from ..data.batching import Batch
-from ..data.cells import as_number
+from ..data.cells import as_number, is_blank
 from ..data.columns import Columns, repeats, sample_of
 from ..data.files import Table
 from ..data.headers import NUMBER
@@ -63,10 +64,14 @@ class Regression(Task):
         return getattr(config, "problem_type", None) == PROBLEM
 
     def suits(self, table: Table, settings: DataSettings) -> bool:
-        """Whole numbers may be classes, and one fraction among them may be a slip."""
-        cells = sample_of(table)[self.reader.columns(table, settings).label]
-        numbers = [as_number(cell) for cell in cells if cell not in (None, "")]
-        return len(set(numbers)) > 2 and sum(number % 1 != 0 for number in numbers) > max(1, len(numbers) / 10)
+        """Whole numbers may be classes, and one fraction among them may be a slip. So may a word among numbers."""
+        cells = [cell for cell in sample_of(table)[self.reader.columns(table, settings).label] if not is_blank(cell)]
+        numbers = []
+        for cell in cells:
+            with suppress(DropAutError):
+                numbers.append(as_number(cell))
+        fractions = sum(number % 1 != 0 for number in numbers)
+        return len(set(numbers)) > 2 and len(numbers) > len(cells) / 4 and fractions > max(1, len(numbers) / 10)
 
     def check_inferred(self, table: Table, settings: DataSettings) -> None:
         """A few values, one of them in two spellings, may be the numbers of sections or of versions."""
@@ -76,11 +81,11 @@ class Regression(Task):
         spellings: dict[float, str] = {}
         for row, cell in enumerate(table.values(column)):
             text = str(cell).strip().replace(",", ".")
-            if (
-                NUMBER.fullmatch(text)
-                and "." in text
-                and (other := spellings.setdefault(as_number(cell), text)) != text
-            ):
+            if "." not in text or not NUMBER.fullmatch(text):
+                continue
+            with table.blaming(row):
+                other = spellings.setdefault(as_number(cell), text)
+            if other != text:
                 raise DropAutError(
                     f"{table.where(row)}: the labels {text[:40]} and {other[:40]} are two classes, but one number. "
                     "Say which is meant with --task classification or --task regression."

@@ -29,6 +29,7 @@ from .base import Head, Metric, Task, quoted, uncertainties
 from .entities import OUTSIDE, entities, read_tags, spans, words_in
 
 _WORDS, _TAGS = ("tokens", "words", "text", "sentence"), ("ner_tags", "labels", "label", "tags")
+_SAMPLE_CHARACTERS = 5000
 
 
 class _Tags(Reader):
@@ -50,7 +51,7 @@ class _Tags(Reader):
         if len(set(names)) < len(names):
             raise DropAutError("--tag_names has a name twice. Give each tag its own.")
         inputs = (find_column(table, words),)
-        if are_entity_tags([word for cell in sample_of(table)[inputs[0]] for word in as_words(cell)]):
+        if are_entity_tags(_some_words(table, inputs[0])):
             raise DropAutError(f"{table.origin}: column {words!r} holds tags. Name the words with --text_column.")
         return Columns(find_column(table, tags), inputs, are_words=True, tag_names=names)
 
@@ -90,6 +91,13 @@ class _Tags(Reader):
                 )
             labels[row] = np.array([ids[tag] for tag in tags], np.int32)
         return labels
+
+
+def _some_words(table: Table, column: str) -> list[str]:
+    """Words from all over the column. Only the start of a long text is split."""
+    cells = sample_of(table)[column]
+    starts = (str(cell or "")[:_SAMPLE_CHARACTERS] if as_list(cell) is None else cell for cell in cells)
+    return [word for start in starts for word in as_words(start)]
 
 
 def _first_tokens(encoding: Any, words: Sequence[str]) -> list[int | None]:
@@ -241,7 +249,7 @@ class TokenClassification(Task):
 
 def _keeps_punctuation(split: Split) -> bool:
     """Whether commas and full stops mostly hang on their words, as where a text was cut at its spaces."""
-    words = [word for cell in sample_of(split.table)[split.columns.inputs[0]] for word in as_words(cell)]
+    words = _some_words(split.table, split.columns.inputs[0])
     alone = sum(word in (",", ".") for word in words)
     return sum(word.endswith((",", ".")) for word in words) > 2 * alone
 
