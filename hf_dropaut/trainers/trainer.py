@@ -39,6 +39,9 @@ def steer_trainer(trainer: Trainer, steering: Steering, held_out: Any, epochs: f
         )
     callback = SteerTraining(trainer, steering, held_out, epochs, holds_out)
     save_sites_with_prompts(trainer.model)
+    compiler = trainer.accelerator.state.dynamo_plugin
+    if compiler.dynamic is None and getattr(trainer.model, "main_input_name", None) == "input_ids":
+        compiler.dynamic = True  # compile once for texts of all lengths
     trainer.add_callback(callback)
     train = trainer.train
 
