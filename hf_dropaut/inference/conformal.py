@@ -32,7 +32,7 @@ def threshold_for(saved: Mapping[str, float], coverage: float) -> float:
     if not enough:
         highest = max(map(float, saved), default=0)
         raise DropAutError(
-            f"A coverage of {coverage:g} is more than this model's validation rows can vouch for. "
+            f"A coverage of {coverage:g} needs more validation rows than this model's run had. "
             f"Ask for {highest:g} or less, or train with more validation rows."
         )
     return saved[min(enough, key=float)] * (1 + ROUNDING)

@@ -134,7 +134,7 @@ GOOD = "good,a\nbad,b\n" * 12
         ("a.csv", f"text,label\nno label\n{GOOD}", "a.csv, row 2: the label is empty"),
         ("a.csv", f"text,label\nwell, well,a\n{GOOD}", "a.csv, row 2: it has more cells"),
         ("a.csv", f'text,label\n"open,a\n{GOOD}', "a.csv, row 2: bad quoting"),
-        ("a.csv", f"text,label\n{GOOD}text,label\n", "a.csv, row 26: .*exactly one header row"),
+        ("a.csv", f"text,label\n{GOOD}text,label\n", "a.csv, row 26: .*repeated header row"),
         ("a.csv", f"text,Text\n{GOOD}", "a.csv, row 1: two columns"),
         ("a.csv", f"text,label\n{GOOD}x,A\n", "row 26: .* differ only in case"),
         ("a.csv", f"text,label\n{GOOD}x,a.\n", "row 26: .*a full stop"),
@@ -168,7 +168,7 @@ def test_errors_name_the_file_the_row_and_the_cause(tmp_path, name, text, messag
 
 def test_a_class_seen_only_in_test(tmp_path):
     test = write_reviews(tmp_path / "test.csv", [("fine", "Positive"), ("so so", "neutral")], ("Text", "Label"))
-    with pytest.raises(DropAutError, match="test.csv, row 3: the class 'neutral' never occurs in the training data"):
+    with pytest.raises(DropAutError, match="test.csv, row 3: the label 'neutral' never occurs in the training data"):
         splits_of(write_reviews(tmp_path / "a.csv", ROWS), test_file=str(test))
 
 

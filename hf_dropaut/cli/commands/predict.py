@@ -22,7 +22,7 @@ from hf_dropaut.saved.files import fetch
 from hf_dropaut.saved.learned import LEARNED_FILE
 from hf_dropaut.skipping import all_tokens, networks_of
 
-from ..data.cells import is_blank
+from ..data.cells import image_source, is_blank
 from ..data.formats import TABLE_SUFFIXES
 from ..data.image_folders import IMAGE_SUFFIXES, files_in
 from ..data.prediction_source import Source
@@ -59,15 +59,15 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
         help="texts or image files, or one data file or folder; by default, the lines of standard input",
     )
     parser.add_argument("--text_pair", nargs="+", help="the second text of each pair")
-    parser.add_argument("--samples", type=int, help="add uncertainties from this many Monte Carlo samples")
+    parser.add_argument("--samples", type=int, help="add uncertainties from this many Monte Carlo dropout samples")
     parser.add_argument(
-        "--mean", choices=["arithmetic", "geometric"], help="of the samples, whose entropy is predictive_entropy"
+        "--mean", choices=["arithmetic", "geometric"], help="how the samples are averaged for predictive_entropy"
     )
     parser.add_argument(
-        "--coverage", type=float, help="add the classes or the interval that hold the truth this often, such as 0.9"
+        "--coverage", type=float, help="add prediction sets or intervals with this coverage, such as 0.9"
     )
     parser.add_argument("--all_tokens", action="store_true", help="let a model that skips tokens read them all")
-    parser.add_argument("--max_new_tokens", type=int, help="the most that a language model writes")
+    parser.add_argument("--max_new_tokens", type=int, help="the longest answer of a language model, in tokens")
     parser.add_argument("--input_file", type=Path, help="any file that train reads, or a folder of images")
     parser.add_argument("--output_file", type=Path, help="a .csv, .jsonl or .parquet file; by default, JSON is printed")
     parser.add_argument("--overwrite_output_file", action="store_true", help="replace earlier predictions")
@@ -108,7 +108,8 @@ class _Predictor:
         if self.task.has_classes and self.config.num_labels == 1:  # a reranker's score, or the like, and no class
             self.task = regression.TASK
         self.is_image = takes_images(self.config)
-        self._results = _results_of(args.model)
+        path = fetch(args.model, RESULTS_FILE)
+        self._results = read_results(path.parent) if path else {}
         self.trained_on: list[str] = self._results.get("run", {}).get("columns", [])
         self._samples = args.samples
         self._mean = args.mean or "arithmetic"
@@ -155,12 +156,6 @@ class _Predictor:
             if self._threshold is not None:
                 row |= self.task.covering(row, self._threshold)
         return rows
-
-
-def _results_of(name: str) -> dict[str, Any]:
-    """The results of the run that made the model in a folder or a Hub repository, if a run did."""
-    path = fetch(name, RESULTS_FILE)
-    return read_results(path.parent) if path else {}
 
 
 def _print_for_inputs(args: argparse.Namespace) -> None:
@@ -215,9 +210,10 @@ def _predicted_rows(
     predict: _Predictor, source: Source, names: Sequence[str], batch_size: int
 ) -> Iterator[dict[str, Any]]:
     def predictions_for(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
-        cells = [{names[0]: source.image(row, names[0])} for row in rows] if predict.is_image else rows
         try:
-            return predict(predict.task.inputs_of(predict.config, cells, names))
+            if predict.is_image:
+                return predict([[image_source(row.get(names[0]), source.folder) for row in rows]])
+            return predict(predict.task.inputs_of(predict.config, rows, names))
         except DropAutError as error:
             if len(rows) == 1:
                 raise DropAutError(f"{source.path}, row {rows[0][ROW]}: {error}") from None

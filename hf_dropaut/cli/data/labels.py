@@ -57,10 +57,7 @@ class Labels:
         for name in self.names:
             spelling = next((form for form in (name, plain(name), name.casefold()) if form in known), None)
             if spelling is None:
-                raise DropAutError(
-                    f"{self.first_row(name)}: the class {brief(name, 40)!r} never occurs in the training data. "
-                    "Correct the label, or add training examples of it."
-                )
+                raise unknown_label(name, self.first_row(name))
             ids.append(known[spelling])
         return np.array(ids)[self.codes]
 
@@ -68,6 +65,19 @@ class Labels:
         spelled = spellings(self.names)
         ids = {name: index for index, name in enumerate(dict.fromkeys(spelled.values()))}
         return Labels(self.table, list(ids), np.array([ids[spelled[name]] for name in self.names])[self.codes])
+
+
+def unknown_label(name: str, place: str) -> DropAutError:
+    return DropAutError(
+        f"{place}: the label {brief(name, 40)!r} never occurs in the training data. "
+        "Correct it, or add training examples of it."
+    )
+
+
+def check_several(names: Collection[str], table: Table, column: str) -> None:
+    if len(names) < 2:
+        found = f"only the label {brief(min(names), 40)!r}" if names else "no labels"
+        raise DropAutError(f"{table.origin}: column {column!r} has {found}. Training needs two classes or more.")
 
 
 def spellings(names: Collection[str]) -> dict[str, str]:
@@ -118,11 +128,8 @@ def classes_of(labels: Labels, column: str) -> list[str]:
     """The training data's classes: in the data set's own order if it has one, else by number or by alphabet."""
     feature = labels.table.rows.features[column]
     labels = labels if isinstance(feature, ClassLabel) else labels.merged()
-    names, origin = labels.names, labels.table.origin
-    if len(names) < 2:
-        raise DropAutError(
-            f"{origin}: every row has the label {brief(names[0], 40)!r}. Training needs two classes or more."
-        )
+    names = labels.names
+    check_several(names, labels.table, column)
     if isinstance(feature, ClassLabel):
         return sorted(names, key=feature.str2int)
     _check_are_classes(labels, column)
@@ -177,12 +184,9 @@ def _slips(names: list[str], header: str | None) -> Iterator[tuple[str, str]]:
         spelling = " ".join(unicodedata.normalize("NFKC", name).casefold().rstrip(".").split()) or name
         other = first_spelled.setdefault(re.sub(r"^0+(?=\d+$)", "", spelling), name)
         if other != name:
-            yield (
-                name,
-                f"and {other[:40]!r} differ only in case, spacing, width, leading zeros or a full stop. Use one.",
-            )
+            yield name, f"and {other[:40]!r} differ only in case, spacing, leading zeros or a full stop. Use one."
         parts = _SEPARATORS.split(name.casefold())
         if len(parts) > 1 and not is_fraction(name) and folded.issuperset(parts):
             yield name, "joins several classes. Give each row one class, or use --task multi-label."
         if header and name.casefold() == header.casefold():
-            yield name, "is its column's name. The file needs exactly one header row, at the top, or else --header no."
+            yield name, "is its column's name. Delete any repeated header row. If there is no header, pass --header no."

@@ -1,7 +1,7 @@
 """The file or folder that `predict` reads, and which of its columns the model gets."""
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,7 @@ from pyarrow import parquet
 
 from hf_dropaut.errors import DropAutError
 
-from .cells import as_text, image_source
+from .cells import as_text
 from .columns import are_texts, find_column, header_advice, infer_columns, listed, named, repeats
 from .files import Table
 from .formats import CONLL, LINES, PARQUET, SHEET, TABLE, layout_of, read_rows
@@ -34,6 +34,7 @@ class Source:
     def __init__(self, path: Path, settings: DataSettings, trained_on: Sequence[str]) -> None:
         options = settings.file_options()
         self.path = path
+        self.folder = path if path.is_dir() else path.parent  # that the paths of images are relative to
         self.options = replace(options, columns=options.columns or tuple(trained_on))
         self.layout = None if path.is_dir() else layout_of(path, self.options)
         self.count = 0
@@ -102,12 +103,6 @@ class Source:
         start = itertools.islice(self.rows(), _SAMPLE_ROWS)
         rows = [{name: _as_cell(row.get(name)) for name in self.types} for row in start]
         return Table(Dataset.from_list(rows), str(self.path), layout=self.layout)
-
-    def image(self, row: Mapping[str, Any], column: str) -> Path | bytes:
-        try:
-            return image_source(row.get(column), self.path if self.path.is_dir() else self.path.parent)
-        except DropAutError as error:
-            raise DropAutError(f"{self.path}, row {row[ROW]}: {error}") from None
 
 
 def _as_cell(value: Any) -> str | None:

@@ -28,9 +28,11 @@ def describe_reading(splits: Splits, examples: Mapping[str, Examples], limit: in
         names = first_few(ignored, 5)
         yield f"Ignored {names}"
         if _could_be_data(ignored[0]):
-            warnings.warn(f"Not read: {names}. A split has labels, and is named train, val or test.", stacklevel=2)
+            warnings.warn(
+                f"Not read: {names}. To be read, a split needs labels and the name train, val or test.", stacklevel=2
+            )
     if splits.train.table.is_numbered:
-        yield "No header names the columns, so they are numbered from 0. See --header."
+        yield "The file has no header, so its columns are numbered from 0. See --header."
     yield "Rows: " + "; ".join(f"{name} {rows_of(splits, name)}" for name in parts)
     if splits.classes:
         sizes = zip(splits.classes, _class_counts(splits), strict=False)

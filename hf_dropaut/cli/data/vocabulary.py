@@ -10,7 +10,6 @@ from transformers import BertTokenizer
 from .chats import rendered
 from .copies import mark_of
 from .progress import with_progress
-from .records import check_length
 from .splits import Split
 from .text import clean_up
 
@@ -52,9 +51,7 @@ def _count_words(split: Split, *, clean: bool) -> tuple[Counter[str], Counter[st
     rows = Counter[str]()
     seen = set[int]()
     chats = ([rendered(None, split.columns.chat_of(row))] for row in split.inputs())
-    for position, texts in enumerate(chats if split.columns.is_chat else split.contents("Counting words")):
-        with split.blaming(position):
-            check_length(max(texts, key=len))
+    for texts in chats if split.columns.is_chat else split.contents("Counting words"):
         text = " ".join(texts)
         words = [word for chunk in normalizer.normalize_str(text).split() for word in words_in(chunk)]
         uses.update(words)

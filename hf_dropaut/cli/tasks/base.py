@@ -9,6 +9,7 @@ import numpy as np
 import transformers as tf
 from torch import Tensor, nn
 
+from hf_dropaut.batches import logits_of, run
 from hf_dropaut.errors import DropAutError
 from hf_dropaut.inference import mc_predict
 
@@ -70,12 +71,18 @@ def uncertainties(model: nn.Module, batch: Any, samples: int | None, mean: str) 
     return {"predictive_entropy": sampled.predictive_entropy, "mutual_information": sampled.mutual_information}
 
 
+def logits_for(model: nn.Module, batch: Any) -> Tensor:
+    return logits_of(run(model, batch)[0]).float()
+
+
 class Task(ABC):
     name: str  # for --task
     noun: str  # what its model is called
     verb: str  # and what that does to its inputs
     reader = Reader()
     heads: Mapping[str, Head] = CLASSIFIER_HEADS  # by "texts" or "images"
+    problem_type: str | None = None  # as in a saved model's config
+    class_suffixes: tuple[str, ...] = ()  # that tell a saved model which has no problem_type
     metrics: Mapping[str, Metric]  # the first is the headline
     loss_metric = "log_loss"  # the one among them that training lowers
     names_outputs = True  # whether the card lists `id2label`
@@ -101,16 +108,11 @@ class Task(ABC):
             raise DropAutError(f"The data are {inputs}, which a {config.model_type} model cannot {self.verb}. {remedy}")
         return head
 
-    @staticmethod
-    def is_saved_as(config: Any, *suffixes: str) -> bool:
-        """A classifier's config may still name the class that it was fine-tuned from."""
-        return not getattr(config, "problem_type", None) and any(
-            name.endswith(suffixes) for name in config.architectures or ()
-        )
-
     def recognises(self, config: Any) -> bool:
         """Whether a saved model is this task's. One that no task recognises is taken for a classifier."""
-        return False
+        if problem_type := getattr(config, "problem_type", None):  # its class may be the one that it was tuned from
+            return problem_type == self.problem_type
+        return any(name.endswith(self.class_suffixes) for name in config.architectures or ())
 
     def suits(self, table: Table, settings: DataSettings) -> bool:
         """Whether the data leave no doubt that they are for this task. Those that suit none are for classification."""
@@ -131,6 +133,7 @@ class Task(ABC):
         """Adapt a model's config to the data."""
         config.id2label = dict(enumerate(splits.classes))
         config.label2id = {name: index for index, name in config.id2label.items()}
+        config.problem_type = self.problem_type
 
     def prepare(self, model: Any, processor: Any) -> None:  # noqa: B027
         """Adapt a model that is about to be trained."""

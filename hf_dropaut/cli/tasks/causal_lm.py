@@ -24,9 +24,10 @@ from ..data.formats import LINES
 from ..data.messages import ASSISTANT, are_messages
 from ..data.names import key_of
 from ..data.processors import encode, position_limit
+from ..data.records import check_length
 from ..data.settings import DataSettings
 from ..data.splits import Reader, Split, Splits
-from ..data.text import TextExamples, check_length
+from ..data.text import TextExamples
 from .base import Head, Metric, Task, quoted
 from .labelled_lines import refuse_labelled_lines
 
@@ -60,6 +61,7 @@ class _Examples(TextExamples):
 class CausalLM(Task):
     name, noun, verb = "causal-lm", "language model", "continue"
     reader, names_outputs = _Texts(), False
+    class_suffixes = ("ForCausalLM", "LMHeadModel")
     writes_text = True
     heads = {
         "texts": Head(
@@ -67,9 +69,6 @@ class CausalLM(Task):
         )
     }
     metrics = {"perplexity": Metric("Perplexity", ".2f"), "log_loss": Metric("Log-loss")}
-
-    def recognises(self, config: Any) -> bool:
-        return self.is_saved_as(config, "ForCausalLM", "LMHeadModel")
 
     def suits(self, table: Table, settings: DataSettings) -> bool:
         """Chats; prompts with answers that are not classes; lines of text, or a column of them that says so."""
@@ -130,7 +129,7 @@ class CausalLM(Task):
         self, model: Any, processor: Any, inputs: Sequence[Sequence[Any]], samples: int | None, mean: str
     ) -> Iterator[dict[str, Any]]:
         if samples is not None:
-            raise DropAutError("A language model has no Monte Carlo prediction here. Leave out --samples.")
+            raise DropAutError("--samples does not apply to a language model. Leave it out.")
         for row in zip(*inputs, strict=True):
             if isinstance(row[0], Chat):
                 yield {"answer": _answer(model, processor, row[0])}

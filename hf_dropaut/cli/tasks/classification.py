@@ -21,7 +21,6 @@ from ..data.files import Table
 from ..data.labels import is_fraction, plain, read_labels, spellings
 from ..data.processors import encode
 from ..data.settings import DataSettings
-from ..data.splits import Splits
 from .base import Metric, Task, uncertainties
 
 CALIBRATION_BINS = 15
@@ -57,6 +56,7 @@ class ClassificationMetrics(evaluate.Metric):
 
 class Classification(Task):
     name, noun, verb = "classification", "classifier", "classify"
+    problem_type = "single_label_classification"
     metrics = _METRICS
     has_classes = True
     has_coverage = True
@@ -89,10 +89,6 @@ class Classification(Task):
                 f"{table.origin}: column {column!r} holds tags of words. Save a word and its tag on each line of a "
                 "text file, with a blank line after each sentence. Or pass --task classification to class each row."
             )
-
-    def configure(self, config: Any, splits: Splits) -> None:
-        super().configure(config, splits)
-        config.problem_type = "single_label_classification"
 
     def loss(self, model: nn.Module, batch: Batch, smoothing: float) -> Tensor:
         scores = _scores(model, batch)

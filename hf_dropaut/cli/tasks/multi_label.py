@@ -11,20 +11,18 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import binary_cross_entropy_with_logits
 
-from hf_dropaut.batches import logits_of, run
 from hf_dropaut.errors import DropAutError, brief
 
 from ..data.batching import Batch
 from ..data.cells import as_list
 from ..data.columns import Columns, find_column, infer_columns, sample_of
 from ..data.files import Table
-from ..data.labels import class_name, is_fraction, number_in, plain, spellings
+from ..data.labels import check_several, class_name, is_fraction, number_in, plain, spellings, unknown_label
 from ..data.processors import encode
 from ..data.settings import DataSettings
-from ..data.splits import Reader, Splits
-from .base import Metric, Task, quoted, uncertainties
+from ..data.splits import Reader
+from .base import Metric, Task, logits_for, quoted, uncertainties
 
-PROBLEM = "multi_label_classification"
 _MARKS = {"0": 0, "0.0": 0, "false": 0, "1": 1, "1.0": 1, "true": 1}
 _BITS = 32
 _ROWS_UNPACKED = 256
@@ -61,10 +59,7 @@ class _Sets(Reader):
         cases = Counter(name.casefold() for name in names)
         for name in sorted(name for name in names if cases[name.casefold()] > 1):
             raise DropAutError(f"{table.origin}: the label {brief(name, 40)!r} also occurs in another case. Use one.")
-        if len(names) < 2:
-            raise DropAutError(
-                f"{table.origin}: column {columns.label!r} has fewer than two labels. Check --label_column."
-            )
+        check_several(names, table, columns.label)
         return sorted(names, key=lambda name: (number_in(name), name.casefold()))
 
     def labels(self, table: Table, columns: Columns, classes: list[str]) -> np.ndarray:
@@ -90,11 +85,8 @@ def _listed(table: Table, column: str, classes: list[str]) -> Iterator[set[int]]
     ids = {name: index for index, name in enumerate(classes)}
     for row, typed in enumerate(_names(table, column)):
         names = [name if name in ids else plain(name) for name in typed]
-        for name in (name for name in names if name not in ids):
-            raise DropAutError(
-                f"{table.where(row)}: the label {brief(name, 40)!r} never occurs in the training data. "
-                "Correct it, or add training examples of it."
-            )
+        for name in set(names) - ids.keys():
+            raise unknown_label(name, table.where(row))
         yield {ids[name] for name in names}
 
 
@@ -121,6 +113,7 @@ def _names(table: Table, column: str) -> Iterator[list[str]]:
 
 class MultiLabel(Task):
     name, noun, verb, reader = "multi-label", "multi-label classifier", "classify", _Sets()
+    problem_type = "multi_label_classification"
     metrics = {
         "f1": Metric("Micro-F1", higher_is_better=True),
         "macro_f1": Metric("Macro-F1", higher_is_better=True),
@@ -128,33 +121,25 @@ class MultiLabel(Task):
         "log_loss": Metric("Log-loss"),
     }
 
-    def recognises(self, config: Any) -> bool:
-        return getattr(config, "problem_type", None) == PROBLEM
-
     def suits(self, table: Table, settings: DataSettings) -> bool:
         columns, sample = self.reader.columns(table, settings), sample_of(table)
         if columns.more_labels:  # one flag beside a column of classes is no such case
-            return (
-                len(table.names) <= len(columns.more_labels) + len(columns.inputs) + 2 and len(columns.more_labels) > 1
-            )
+            unused = len(table.names) - len(columns.inputs) - len(columns.more_labels) - 1
+            return unused <= 1 and len(columns.more_labels) > 1
         has_lists = all(as_list(value) is not None for value in sample[columns.label])
         return has_lists and (columns.is_image or not any(map(as_list, sample[columns.inputs[0]])))
-
-    def configure(self, config: Any, splits: Splits) -> None:
-        super().configure(config, splits)
-        config.problem_type = PROBLEM
 
     def target_of(self, batch: Batch, classes: Sequence[str], processor: Any) -> str:
         return quoted(", ".join(name for name, mark in zip(classes, batch["labels"][0], strict=True) if mark))
 
     def loss(self, model: nn.Module, batch: Batch, smoothing: float) -> Tensor:
-        scores = _scores(model, batch)
+        scores = logits_for(model, batch)
         return binary_cross_entropy_with_logits(
             scores, batch["labels"].to(scores.device) * (1 - smoothing) + smoothing / 2
         )
 
     def measure(self, model: nn.Module, batch: Batch, samples: int) -> Tensor:
-        scores, targets = _scores(model, batch).cpu(), batch["labels"]
+        scores, targets = logits_for(model, batch).cpu(), batch["labels"]
         losses = binary_cross_entropy_with_logits(scores, targets, reduction="none").mean(1, keepdim=True)
         size = torch.full_like(losses, scores.shape[1])
         return torch.cat([losses.double(), size.double(), _packed(scores > 0), _packed(targets > 0)], 1)
@@ -175,16 +160,13 @@ class MultiLabel(Task):
         self, model: Any, processor: Any, inputs: Sequence[Sequence[Any]], samples: int | None, mean: str
     ) -> Iterator[dict[str, Any]]:
         batch = encode(model.config, processor, inputs)
-        probabilities = _scores(model, batch).sigmoid()
+        probabilities = logits_for(model, batch).sigmoid()
         extra = uncertainties(model, batch, samples, mean)
         for row, values in enumerate(probabilities.tolist()):
             by_label = {model.config.id2label[index]: value for index, value in enumerate(values)}
             figures = {key: float(value[row]) for key, value in extra.items()}
-            yield {
-                "labels": [name for name, p in by_label.items() if p > 0.5],
-                **figures,
-                "probabilities": by_label,
-            }
+            labels = [name for name, probability in by_label.items() if probability > 0.5]
+            yield {"labels": labels, **figures, "probabilities": by_label}
 
     def usage(self, is_image: bool, pairs: bool, config: Any = None) -> str:
         return super().usage(is_image, pairs) + ", top_k=None" * (not is_image)
@@ -203,10 +185,6 @@ def _counts(packed: np.ndarray, size: int) -> np.ndarray:
         bits = np.ascontiguousarray(packed[start : start + _ROWS_UNPACKED]).view(np.uint8)
         counts += np.unpackbits(bits, axis=1, count=size).sum(0, dtype=np.int64)
     return counts
-
-
-def _scores(model: nn.Module, batch: Any) -> Tensor:
-    return logits_of(run(model, batch)[0]).float()
 
 
 TASK = MultiLabel()

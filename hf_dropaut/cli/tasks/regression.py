@@ -8,6 +8,7 @@ import math
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -30,8 +31,6 @@ from ..data.settings import DataSettings
 from ..data.splits import Reader, Splits
 from .base import Metric, Task
 
-PROBLEM = "regression"
-
 
 class _Numbers(Reader):
     def classes(self, table: Table, columns: Columns) -> list[str]:
@@ -49,7 +48,9 @@ class _Numbers(Reader):
 
 
 class Regression(Task):
-    name, noun, verb, reader, loss_metric = PROBLEM, "regression model", "score", _Numbers(), "mse"
+    name, noun, verb, reader = "regression", "regression model", "score", _Numbers()
+    problem_type = "regression"
+    loss_metric = "mse"
     names_outputs = False
     has_coverage = True
     metrics = {
@@ -59,9 +60,6 @@ class Regression(Task):
         "spearman": Metric("Spearman", higher_is_better=True),
         "mse": Metric("MSE", ".4g"),
     }
-
-    def recognises(self, config: Any) -> bool:
-        return getattr(config, "problem_type", None) == PROBLEM
 
     def suits(self, table: Table, settings: DataSettings) -> bool:
         """Whole numbers may be classes, and one fraction among them may be a slip. So may a word among numbers."""
@@ -95,7 +93,7 @@ class Regression(Task):
         if not self.recognises(config):  # a head that has been trained already has its scale
             targets = splits.train.labels.astype(np.float64)
             config.target_scale = [float(targets.mean()), float(targets.std()) or 1.0]
-        config.id2label, config.label2id, config.problem_type = {0: "value"}, {"value": 0}, PROBLEM
+        super().configure(config, replace(splits, classes=["value"]))
 
     def target_of(self, batch: Batch, classes: Sequence[str], processor: Any) -> str:
         return f"{float(batch['labels'][0]):g}"

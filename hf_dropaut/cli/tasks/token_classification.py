@@ -12,7 +12,7 @@ from datasets import ClassLabel
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
-from hf_dropaut.batches import IGNORED_LABEL, logits_of, run
+from hf_dropaut.batches import IGNORED_LABEL
 from hf_dropaut.errors import DropAutError, brief
 
 from ..data.batching import Batch, Examples, load_batches
@@ -20,12 +20,12 @@ from ..data.cells import as_list, as_words
 from ..data.columns import Columns, find_column, header_advice, listed, sample_of
 from ..data.conll import are_entity_tags
 from ..data.files import Table
-from ..data.labels import number_in
+from ..data.labels import check_several, number_in, unknown_label
 from ..data.processors import encode
 from ..data.settings import DataSettings
 from ..data.splits import Reader, Split, Splits
 from ..data.text import TextExamples
-from .base import Head, Metric, Task, quoted, uncertainties
+from .base import Head, Metric, Task, logits_for, quoted, uncertainties
 from .entities import OUTSIDE, entities, read_tags, spans, words_in
 
 _WORDS, _TAGS = ("tokens", "words", "text", "sentence"), ("ner_tags", "labels", "label", "tags")
@@ -62,10 +62,7 @@ class _Tags(Reader):
         if isinstance(named := getattr(feature, "feature", None), ClassLabel):
             return list(named.names)
         names = {tag for value in table.values(columns.label) for tag in as_words(value)}
-        if len(names) < 2:
-            raise DropAutError(
-                f"{table.origin}: column {columns.label!r} has fewer than two tags. Check --label_column."
-            )
+        check_several(names, table, columns.label)
         for name in sorted(names) if are_entity_tags([name.upper() for name in names]) else ():
             if others := [other for other in names - {name} if other.upper() == name.upper()]:
                 raise DropAutError(f"{table.origin}: the tags {name!r} and {others[0]!r} differ only in case. Use one.")
@@ -74,21 +71,18 @@ class _Tags(Reader):
     def labels(self, table: Table, columns: Columns, classes: list[str]) -> np.ndarray:
         ids, feature = {name: index for index, name in enumerate(classes)}, table.rows.features[columns.label]
         ids = {str(number): number for number in range(len(columns.tag_names))} | ids
-        remedy = "is not among --tag_names" if columns.tag_names else "never occurs in the training data"
         labels = np.empty(len(table.rows), object)
-        for row, (text, value) in enumerate(
-            zip(table.values(columns.inputs[0]), table.values(columns.label), strict=True)
-        ):
+        pairs = zip(table.values(columns.inputs[0]), table.values(columns.label), strict=True)
+        for row, (text, value) in enumerate(pairs):
             count, tags = len(as_words(text)), as_words(value, feature)
             if count != len(tags):
                 raise DropAutError(
                     f"{table.where(row)}: it has {count} words and {len(tags)} tags. Give each word one."
                 )
             for tag in set(tags) - ids.keys():
-                raise DropAutError(
-                    f"{table.where(row)}: the tag {brief(tag, 40)!r} {remedy}. "
-                    "Correct it, or add training examples of it."
-                )
+                if columns.tag_names:
+                    raise DropAutError(f"{table.where(row)}: the tag {brief(tag, 40)!r} is not among --tag_names.")
+                raise unknown_label(tag, table.where(row))
             labels[row] = np.array([ids[tag] for tag in tags], np.int32)
         return labels
 
@@ -134,6 +128,7 @@ class _Sentences(TextExamples):
 
 class TokenClassification(Task):
     name, noun, verb, reader = "token-classification", "token classifier", "tag", _Tags()
+    class_suffixes = ("ForTokenClassification",)
     takes_pairs = False
     heads = {
         "texts": Head(
@@ -151,16 +146,12 @@ class TokenClassification(Task):
         "log_loss": Metric("Log-loss"),
     }
 
-    def recognises(self, config: Any) -> bool:
-        return self.is_saved_as(config, "ForTokenClassification")
-
     def suits(self, table: Table, settings: DataSettings) -> bool:
         columns, sample = self.reader.columns(table, settings), sample_of(table)
         return all(as_list(cell) is not None for name in (columns.label, *columns.inputs) for cell in sample[name])
 
     def configure(self, config: Any, splits: Splits) -> None:
         super().configure(config, splits)
-        config.problem_type = None
         vars(config).pop("outside_tag", None)
         vars(config).pop("words_keep_punctuation", None)
         if _keeps_punctuation(splits.train):
@@ -184,7 +175,7 @@ class TokenClassification(Task):
         return quoted(" ".join(map("{}/{}".format, tokens, tags)))
 
     def loss(self, model: nn.Module, batch: Batch, smoothing: float) -> Tensor:
-        scores = _scores(model, batch)
+        scores = logits_for(model, batch)
         labels = batch["labels"].to(scores.device).flatten()
         total = cross_entropy(scores.flatten(0, 1), labels, reduction="sum", label_smoothing=smoothing)
         return total / (labels != IGNORED_LABEL).sum().clamp_min(1)
@@ -198,7 +189,7 @@ class TokenClassification(Task):
         """
         names, meanings = model.config.id2label, _meanings(model.config)
         rows = []
-        for row, (scores, labels) in enumerate(zip(_scores(model, batch).cpu(), batch["labels"], strict=True)):
+        for row, (scores, labels) in enumerate(zip(logits_for(model, batch).cpu(), batch["labels"], strict=True)):
             is_tagged = labels != IGNORED_LABEL
             scores, labels = scores[is_tagged], labels[is_tagged]
             tags, read = sentences[row] if sentences else (labels.numpy(), list(range(len(labels))))
@@ -232,7 +223,7 @@ class TokenClassification(Task):
     ) -> Iterator[dict[str, Any]]:
         texts = [_words_of(cell, model.config) for cell in inputs[0]]
         batch = encode(model.config, processor, [list(map(" ".join, texts))])
-        best = _scores(model, batch).softmax(-1).max(-1)
+        best = logits_for(model, batch).softmax(-1).max(-1)
         figures = {"scores": best.values} | uncertainties(model, batch, samples, mean)
         for row, (cell, words) in enumerate(zip(inputs[0], texts, strict=True)):
             by_token = {"tags": [model.config.id2label[index] for index in best.indices[row].tolist()]}
@@ -263,10 +254,6 @@ def _words_of(cell: Any, config: Any) -> list[str]:
 
 def _meanings(config: Any) -> dict[str, tuple[str, str]]:
     return read_tags(config.id2label.values(), getattr(config, "outside_tag", OUTSIDE))
-
-
-def _scores(model: nn.Module, batch: Any) -> Tensor:
-    return logits_of(run(model, batch)[0]).float()
 
 
 TASK = TokenClassification()
