@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from functools import partial
-from typing import Any, Protocol, Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -13,17 +13,7 @@ from ..layers import AutoDropout
 from .scale_sites import owner_of
 
 MAX_CACHE_BYTES = 1 << 30  # for each of training and validation; past it, a uniform random sample is kept
-_BATCH_VALUES = 1 << 22  # the most features or logits in one batch of cached rows
-
-
-class Objective(Protocol):
-    """Some data, on which the model can be run under any scale vectors."""
-
-    def batches(self, *, for_training: bool) -> Iterable[Any]:
-        """One pass over the data."""
-
-    def predict(self, batch: Any, vectors: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
-        """The batch's logits (n, classes) and labels (n,)."""
+_BATCH_VALUES = 1 << 20  # the most features or logits in one batch of cached rows
 
 
 class ModelObjective:
@@ -58,23 +48,27 @@ class CachedObjective:
         self.head = head
         self.batch_size = 1
         self.generator = torch.Generator().manual_seed(0)
-        # Each row has a random key, and stays while its key is under the share that fits.
-        parts: list[tuple[Tensor, Tensor, Tensor]] = []
-        share, size = 1.0, 0
+        # Two buffers grow in place. A small tensor for each batch would pin the heap between freed logits.
+        features = torch.empty(0, head.weight.shape[1])
+        labels = torch.empty(0, dtype=torch.long)
+        share, count = 1.0, 0
         for batch in loader:
-            _, features, labels = head.read(batch)
-            features, labels = labelled_rows(model, features, labels)
-            self.batch_size = max(self.batch_size, len(labels))
-            keys = torch.rand(len(labels), generator=self.generator)
-            parts.append(_under(share, keys, features.cpu(), labels.cpu()))
-            size += parts[-1][1].nbytes
-            while size > MAX_CACHE_BYTES:
-                share *= 0.8
-                parts = [_under(share, *part) for part in parts]
-                size = sum(part[1].nbytes for part in parts)
+            new_features, new_labels = labelled_rows(model, *head.read(batch)[1:])
+            self.batch_size = max(self.batch_size, len(new_labels))
+            kept = self._sample(len(new_labels), share)
+            end = count + len(kept)
+            if end > len(labels):
+                features.resize_(2 * end, features.shape[1])
+                labels.resize_(2 * end)
+            features[count:end], labels[count:end] = new_features.cpu()[kept], new_labels.cpu()[kept]
+            count = end
+            while features[:count].nbytes > MAX_CACHE_BYTES:
+                kept = self._sample(count, 0.8)
+                share, count = 0.8 * share, len(kept)
+                features[:count], labels[:count] = features[kept], labels[kept]
         self.device = head.weight.device
-        self.features = torch.cat([part[1] for part in parts]).to(self.device)
-        self.labels = torch.cat([part[2] for part in parts]).to(self.device)
+        self.features = features[:count].to(self.device)
+        self.labels = labels[:count].to(self.device)
         self.largest_batch = max(_BATCH_VALUES // max(head.weight.shape), 1)
         if steps is not None:
             self.batch_size = max(self.batch_size, min(len(self.labels) // steps, self.largest_batch))
@@ -90,10 +84,12 @@ class CachedObjective:
         (vector,) = vectors
         return class_scores(self.head.classify(self.features[batch] * vector.to(self.device))), self.labels[batch]
 
+    def _sample(self, rows: int, share: float) -> Tensor:
+        return (torch.rand(rows, generator=self.generator) < share).nonzero()[:, 0]
 
-def _under(share: float, keys: Tensor, features: Tensor, labels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    kept = keys < share
-    return keys[kept], features[kept], labels[kept]
+
+# Either gives `batches` for one pass, and `predict`s a batch's logits (n, classes) and labels (n,) under any vectors.
+Objective = ModelObjective | CachedObjective
 
 
 class Head:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -15,7 +15,7 @@ from tqdm.auto import tqdm
 from ..batches import class_scores, eval_mode, labelled_rows, logits_of, run, unwrap
 from ..errors import DropAutError, check_choice, check_count
 from ..heads.sample import sample_batches
-from ..layers import AutoDropout, named_layers
+from ..layers import AutoDropout
 from ..layers.config import checked_patterns
 from ..patching.models import refresh_guards
 from .objectives import CachedObjective, Head, ModelObjective, Objective
@@ -123,7 +123,7 @@ def fit_scale_vectors(
             return bar(train_loader, stage)
         return sample_batches(train_loader, max_rows, stage if progress else None)
 
-    with eval_mode(model), _frozen(model), _uniform(list(layers.values())), torch.enable_grad():
+    with eval_mode(model), _frozen(model), uniform_scaling(layers.values()), torch.enable_grad():
         train: Objective = ModelObjective(model, list(layers.values()), training_batches)
         validation: Objective = ModelObjective(model, list(layers.values()), validation_batches)
         if head := Head.after(list(layers.values()), model, example):
@@ -192,28 +192,18 @@ class _Descent:
 
 @contextmanager
 def _frozen(model: nn.Module) -> Iterator[None]:
-    trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    for parameter in trainable:
-        parameter.requires_grad_(False)
-    try:
+    with ExitStack() as restore:
+        for parameter in model.parameters():
+            restore.callback(parameter.requires_grad_, parameter.requires_grad)
+            parameter.requires_grad_(False)
         yield
-    finally:
-        for parameter in trainable:
-            parameter.requires_grad_(True)
 
 
 @contextmanager
-def _uniform(layers: Iterable[AutoDropout]) -> Iterator[None]:
-    stored = [(layer, layer.scale.clone() if layer.scaled else None) for layer in layers]
-    for layer, _ in stored:
-        layer.set_scale(None)
-    try:
+def uniform_scaling(layers: Iterable[AutoDropout]) -> Iterator[None]:
+    """A context in which these layers have no scale vectors."""
+    with ExitStack() as restore:
+        for layer in layers:
+            restore.callback(layer.set_scale, layer.scale.clone() if layer.scaled else None)
+            layer.set_scale(None)
         yield
-    finally:
-        for layer, vector in stored:
-            layer.set_scale(vector)
-
-
-def uniform_scaling(model: nn.Module) -> AbstractContextManager[None]:
-    """A context in which the model predicts without its scale vectors."""
-    return _uniform(named_layers(model).values())

@@ -66,7 +66,7 @@ def run_trial(validation: Objective, vectors: Sequence[Tensor]) -> Trial:
 
 
 class _Tally:
-    """One side's predictions so far. Its temperature is fitted to the first `MAX_LOGITS`, and no more are kept."""
+    """One side's predictions so far. Its temperature is fitted to the first 4 million logits, the most it keeps."""
 
     def __init__(self) -> None:
         self.rows = 0
@@ -82,7 +82,7 @@ class _Tally:
         self._waiting.append(Predictions.of_classes(logits, labels))
         self._correct += int((logits.argmax(-1) == labels).sum())
         self.rows += len(labels)
-        if self.rows * logits.shape[-1] > MAX_LOGITS:
+        if self.rows * logits.shape[-1] > MAX_LOGITS // 4:
             self._score_waiting()
 
     def result(self) -> tuple[ValidationScore, np.ndarray]:

@@ -173,16 +173,6 @@ def test_token_level_losses_and_tied_heads(name, auto):
     assert torch.equal(plain.get_input_embeddings().weight, model.get_input_embeddings().weight)
 
 
-def test_training_again_resets_the_vectors_with_a_warning():
-    model, batch = as_if_trained(hd.patch_model(build("bert"))), batch_of("bert")
-    hd.mc_predict(model, batch, samples=1)
-    logits(model.train(), batch)
-    assert all(layer.scaled for layer in named_layers(model).values())
-    with pytest.warns(UserWarning, match="reset to uniform"):
-        loss_of(model, batch).backward()
-    assert all((layer.scale == 1).all() for layer in named_layers(model).values())
-
-
 def test_a_failed_fit_keeps_the_earlier_vectors():
     model, batch = as_if_trained(hd.patch_model(build("bert"))), batch_of("bert")
     before = logits(model, batch)

@@ -28,7 +28,7 @@ PLOTS = {
     LOSS: "Training and validation loss",
     RELIABILITY: "How often a prediction is right, by its confidence, on test examples",
     RATES: "Drop rate of each kind of dropout during training",
-    UNIT_RATES: "How the mean drop rate differs between units, on validation examples",
+    UNIT_RATES: "Spread of the units' drop rates, on validation examples",
     ACTIVATIONS: "Mean activation of each unit, on validation examples",
     SCALES: "Entries of the scale vectors",
 }

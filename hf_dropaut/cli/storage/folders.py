@@ -13,7 +13,7 @@ from transformers.utils import ADAPTER_CONFIG_NAME
 from hf_dropaut.errors import DropAutError
 from hf_dropaut.inference.export import CannotFoldError, export_plain
 from hf_dropaut.patching.configs import PatchedConfig
-from hf_dropaut.saved.checksum import has_same_weights, weights_checksum
+from hf_dropaut.saved.checksum import file_hash, has_same_weights, weights_checksum
 from hf_dropaut.saved.files import fetch
 from hf_dropaut.saved.learned import LEARNED_FILE, restore_learned, save_learned
 
@@ -102,6 +102,9 @@ def write_model_folder(
         build_card(task, model, processor, results, plots, **options).save(folder / CARD_FILE)
     if "run" in results:
         results = {**results, _CHECKSUM: weights_checksum(folder)}
+        results.pop("learned_checksum", None)
+        if (folder / LEARNED_FILE).is_file():
+            results["learned_checksum"] = file_hash(folder / LEARNED_FILE)
         (folder / RESULTS_FILE).write_text(json.dumps(results, indent=2) + "\n", encoding="utf-8")
 
 

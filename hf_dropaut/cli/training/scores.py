@@ -87,7 +87,7 @@ def _ways_of_predicting(
         compared = stratified_order(data.test.labels, np.random.default_rng(settings.seed))[:mc_examples]
     inference: dict[str, Any] = {"examples": len(compared), "samples": samples}
 
-    with uniform_scaling(model), _head_restored(model, len(data.classes)):
+    with uniform_scaling(scaled), _head_restored(model, len(data.classes)):
         if scaled and settings.calibrates:  # the vectors' temperature would be unfair to the model without them
             calibrate_on_validation(model, data, size, settings.seed)
         if head is not None and vector is not None:

@@ -1,6 +1,6 @@
 """The arithmetic: the temperature with the lowest log-loss, and whether its gain is beyond chance."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -53,7 +53,11 @@ class Predictions:
 
     def losses(self, scale: float = 1.0) -> Tensor:
         """Each prediction's log-loss, with the logits multiplied by `scale`."""
-        return (scale * self.logits).logsumexp(1).double()
+        return self.map(lambda logits: (scale * logits).logsumexp(1)).double()
+
+    def map(self, function: Callable[[Tensor], Tensor]) -> Tensor:
+        """Apply `function` to a million logits at a time, so that its temporaries stay small."""
+        return torch.cat([function(part) for part in self.logits.split(max(1, (1 << 20) // self.logits.shape[1]))])
 
     def mean_loss(self, scale: float = 1.0) -> float:
         return float(self.losses(scale).mean())
@@ -105,9 +109,12 @@ def _dispersion(predictions: Predictions, scale: float) -> float:
 
     It is the variance of the rows' slopes over the curvature (Rao and Scott 1981), and at least 1.
     """
-    logits = predictions.logits
-    probabilities = (scale * logits).softmax(1)
-    slopes = (probabilities * logits).sum(1)
-    curvature = float((probabilities * (logits - slopes[:, None]).square()).sum())
+
+    def moments(logits: Tensor) -> Tensor:
+        probabilities = (scale * logits).softmax(1)
+        mean = (probabilities * logits).sum(1)
+        return torch.stack([mean, (probabilities * (logits - mean[:, None]).square()).sum(1)], 1)
+
+    slopes, curvatures = predictions.map(moments).T
     by_row = torch.segment_reduce(slopes.double(), "sum", lengths=predictions.counts)
-    return max(float((by_row - by_row.mean()).square().sum()) / max(curvature, 1e-12), 1.0)
+    return max(float((by_row - by_row.mean()).square().sum()) / max(float(curvatures.sum()), 1e-12), 1.0)
