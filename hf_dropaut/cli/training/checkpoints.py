@@ -142,11 +142,11 @@ def _read(checkpoint: Path) -> dict[str, Any]:
     return migrations.checkpoint(saved)
 
 
-def defaults_of(checkpoint: Path) -> dict[str, Any]:
-    """The values that the run took for the flags that it was not given. Older checkpoints list all flags."""
+def flags_of(checkpoint: Path, *, only_defaults: bool) -> dict[str, Any]:
+    """The run's flags, or only those that it was not given. Older checkpoints do not say which those are."""
     identity = _read(checkpoint)["identity"]
     flags = {name.removeprefix("--"): value for name, value in identity.items()}
-    return {name: value for name, value in flags.items() if name not in identity.get(GIVEN, ())}
+    return {name: value for name, value in flags.items() if not (only_defaults and name in identity.get(GIVEN, ()))}
 
 
 def read_progress(checkpoint: Path, identity: dict[str, Any]) -> Progress:

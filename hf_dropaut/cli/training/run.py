@@ -34,8 +34,8 @@ from .checkpoints import (
     as_latest_run,
     attempts_in,
     checkpoints_in,
-    defaults_of,
     find_checkpoint,
+    flags_of,
     promote,
     work_folder,
 )
@@ -98,8 +98,9 @@ def _train_in(
     accelerator: Accelerator,
 ) -> dict[str, Any] | None:
     given = changed_flags(settings)
-    settings = settings.continuing(defaults_of(checkpoint)) if checkpoint else settings
-    typed = () if checkpoint else typed  # a run goes on only with the flags that it began with
+    if checkpoint:  # a command that may overwrite may be meant as another run, so it inherits no flag that was given
+        settings = settings.continuing(flags_of(checkpoint, only_defaults=settings.overwrite_output_dir))
+        typed = ()  # a run goes on only with the flags that it began with
     check_none_ignored(settings, typed)
     repo = settings.hub_model_id or folder.resolve().name
     if settings.push_to_hub and accelerator.is_main_process:
