@@ -6,7 +6,6 @@ Importing this package also lets the Auto classes and `pipeline()` load patched 
 from .comparison import Verdict, compare
 from .errors import DropAutError
 from .inference import Calibration, calibrate, drop_rates, export_plain, fit_scale_vectors, mc_predict
-from .inference.fit_skipping import SkippingFit, fit_skipping
 from .layers import BottleneckDropAut, DropAut, UnitsDropAut
 from .layers.config import DropAutConfig
 from .methods.dropout import Reading
@@ -14,6 +13,7 @@ from .methods.head_start import HeadStart, start_head
 from .patching.patch import patch_config, patch_model
 from .saved.load import load
 from .skipping import all_tokens
+from .skipping.fit import SkippingFit, fit_skipping
 from .skipping.picture import plot_kept_tokens
 from .steering import Steering
 from .trainers.one_line import steer

@@ -3,11 +3,12 @@
 import timm
 import torch
 
-from hf_dropaut.skipping import Plan, attach
-from hf_dropaut.skipping.plan import Setting
-from zoo import CLASSES, TEXT, WIDTH, batch_of, build, jitter
+from hf_dropaut.skipping import SkipConfig, attach, scorers_of
+from hf_dropaut.skipping.attach import using
+from hf_dropaut.skipping.config import KeepRates
+from zoo import CLASSES, TEXT, WIDTH, batch_of, build, jitter, logits
 
-PLAN = Plan(depth=3, blocks=(1, 2), floor=4, share=0.4, is_default=False)
+CONFIG = SkipConfig(depth=3, blocks=(1, 2), floor=4, share=0.4, is_default=False)
 LENGTHS = (20, 13, 3, 17)
 _TIMM = {"img_size": 32, "patch_size": 8, "embed_dim": WIDTH, "depth": 3, "num_heads": 2}
 _TIMM_MODELS = {
@@ -30,10 +31,18 @@ def stock(name, **changes):
 
 
 def skipping(model, way="merge"):
-    networks = attach(model, PLAN)
-    networks.weight.normal_()
-    networks.use(Setting((600, 300), way))
+    scorers = attach(model, CONFIG)
+    scorers.weight.normal_()
+    scorers.use(KeepRates((600, 300), way))
     return model
+
+
+def slots_of(model, batch):
+    """What each block computes."""
+    passes = []
+    with using(model, scorers_of(model).rates, passes):
+        logits(model, batch)
+    return passes[0]
 
 
 def rows_of(name, lengths=LENGTHS):

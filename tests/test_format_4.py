@@ -12,12 +12,13 @@ from helpers import ROOT, train
 FOURTH = ROOT / "tests/fixtures/format_4"
 
 
-def test_a_checkpoint_resumes_with_its_skipping_networks(tmp_path, monkeypatch):
+def test_a_checkpoint_resumes_with_its_token_scorers(tmp_path, monkeypatch):
     monkeypatch.chdir(FOURTH / "half-run")
     shutil.copytree("checkpoint-16", tmp_path / "checkpoint-16")
     results = train(tmp_path, "--recipe", "saved-recipe.yaml", "--resume_from_checkpoint", "latest")
     for name, value in json.loads((FOURTH / "half-run/finished.json").read_text()).items():
-        assert results[name] == pytest.approx(value, abs=0.02)
+        found = {key: results[name][key] for key in value} if isinstance(value, dict) else results[name]
+        assert found == pytest.approx(value, abs=0.02)
 
 
 def test_a_steering_state_skips_in_its_next_step():

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from accelerate.utils import set_seed
 
 from ..errors import DropAutError
-from ..skipping import networks_of
+from ..skipping import scorers_of
 from ..trainers.one_line import steer
 from .building import MakeTrainer, TrainerSource
 from .metrics import LOG_LOSS, MetricChoice
@@ -68,7 +68,7 @@ def compare(
     with source.trainer(chosen_seeds[0]) as trainer:
         choice = MetricChoice.of(trainer, metric, greater_is_better)
         _check_test(trainer, test, options.get("held_out"), choice)
-        skips_tokens = bool(options.get("skip_tokens")) or networks_of(trainer.model) is not None
+        skips_tokens = bool(options.get("skip_tokens")) or scorers_of(trainer.model) is not None
     del trainer
 
     runs: list[ScoredRun] = []

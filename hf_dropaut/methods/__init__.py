@@ -1,11 +1,11 @@
 """What `steer` can do to a run. Trainer, a user's loop and the command line all drive this one list."""
 
+from ..skipping.method import SkipTokens
 from .average import AveragedAdapter
 from .base import Method, Options, Outlook, Result
 from .dropout import Dropout
 from .head_start import StartHead
 from .run import HeldOut, Run, UnavailableError
-from .skipping import SkipTokens
 from .temperature import Temperature
 
 # Each hook is called in this order.

@@ -58,6 +58,10 @@ class Run(Protocol):
     def loss(self, batch: Any) -> float | Tensor:
         """The user's own loss of one batch."""
 
+    def in_label_units(self, outputs: Tensor) -> Tensor:
+        """A regressor's outputs, where the run trains it on standardised targets."""
+        return outputs
+
     def held_out_loss(self, number: int) -> float | Tensor:
         """This process's loss on as many whole held-out batches as make one step. Each `number` gives others."""
 

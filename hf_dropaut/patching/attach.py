@@ -6,7 +6,6 @@ stock dropout stays in place with p = 0. So no module moves, and every stock ten
 
 import threading
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -15,15 +14,15 @@ from torch import Tensor, nn
 from torch.utils.module_tracker import ModuleTracker
 
 from .. import skipping
+from ..batches import device_of
 from ..errors import DropAutError
-from ..layers import AutoDropout, LevelDropout, build_layer
-from ..layers.config import DropAutConfig, checked_kinds
+from ..layers import AutoDropout, LevelDropout, build_layer, named_layers
+from ..layers.config import DropAutConfig
 from ..layers.kinds import ELEMENT, KINDS
 from ..sites.families import family_of
 from ..sites.hooks import on_input, on_output
-from ..sites.layers import SILENCED_RATES, plain_layer, stock_rate
+from ..sites.layers import SILENCED_RATES, plain_layer, stock_rate, with_starting_rate
 from ..sites.modules import lookup, nearest_parameter, unadapted
-from ..sites.patch_removal import classifier_path, shorten_within
 from ..sites.site import SCALE_ONLY, STOCK, Site, join, max_rates_of
 from .migrations.format_1 import add_stored_network
 
@@ -80,6 +79,11 @@ def _drop_output(slot: str, module: nn.Module, args: tuple[Any, ...], output: An
     return on_output(getattr(module, slot), output)
 
 
+def _layer_in_training(host: str, slot: str, backbone: nn.Module) -> nn.Module | None:
+    layer = getattr(getattr(backbone, host), slot, None)
+    return layer if layer is not None and layer.training else None
+
+
 def _restart_calls(parent: nn.Module, args: tuple[Any, ...]) -> None:
     for child in parent.children():
         if isinstance(child, nn.Dropout) and hasattr(slot := getattr(child, SLOT, None), "restart"):
@@ -100,7 +104,7 @@ def _make_layer(model: nn.Module, site: Site, settings: DropAutConfig | None, fa
     max_rate = (max_rates_of(site.kind, family) | max_rates_of(settings.kinds, family))[site.kind]
     layer: LevelDropout
     if site.kind == ELEMENT:
-        layer = element_layer(site.width, _with_starting_rate(settings, site, own), site.dim)
+        layer = element_layer(site.width, with_starting_rate(settings, site, own), site.dim)
     else:
         rate = own if settings.is_steered or site.follows_config else max_rate
         layer = plain_layer(model, site, rate, steered=settings.is_steered)
@@ -113,18 +117,8 @@ def _make_layer(model: nn.Module, site: Site, settings: DropAutConfig | None, fa
     neighbour = nearest_parameter(model, site.path)
     if neighbour is None:
         return layer
-    return layer.to(layer.level.device if layer.level.is_meta else neighbour.device, neighbour.dtype)
-
-
-def _with_starting_rate(settings: DropAutConfig, site: Site, own: float) -> DropAutConfig:
-    """Set `rate` to the site's own, unless the user gave one: as `rate`, or in `kinds` for fixed dropout."""
-    if settings.mode == "paper":
-        return settings
-    named = None if settings.is_steered or settings.kinds is None else checked_kinds(settings.kinds)[ELEMENT]
-    choices = [own] if site.follows_config else [settings.rate, named, own]
-    rate = next(choice for choice in choices if choice is not None)
-    low, high = settings.constraint or (0.0, 1.0)
-    return replace(settings, rate=min(max(rate, low), high))
+    device = device_of(model) if neighbour.is_meta else neighbour.device  # offloaded weights lie on the meta device
+    return layer.to(layer.level.device if layer.level.is_meta else device, neighbour.dtype)
 
 
 def install(model: nn.Module, sites: Sequence[Site], settings: DropAutConfig | None) -> None:
@@ -150,6 +144,8 @@ def install(model: nn.Module, sites: Sequence[Site], settings: DropAutConfig | N
             _place(model, site, _stock_stand_in(model, site))
     for path in silenced:
         _silence(model, path)
+    for element in named_layers(model).values():
+        element.belong_to(model)
 
 
 def _stock_stand_in(model: nn.Module, site: Site) -> nn.Module:
@@ -181,13 +177,13 @@ def _keep_handle(host: nn.Module, handle: Any) -> None:
 
 def _place(model: nn.Module, site: Site, layer: nn.Module) -> None:
     host: Any = model.get_submodule(site.path)
+    backbone, _, name = site.path.rpartition(".")
+    find_layer = partial(_layer_in_training, name, slot_of(site.kind))
+    if site.shortens and skipping.drop_patches_in_loop(lookup(model, backbone), find_layer):
+        host.add_module(slot_of(site.kind), layer.train(host.training))
+        return
     if site.calls == 1:
         attach(host, site.side, layer, slot_of(site.kind))
-        if site.shortens:
-            path = classifier_path(model, site.path)
-            find_layer = partial(lookup, path=layer_path(site).removeprefix(path).lstrip("."))
-            for module, handle in shorten_within(lookup(model, path), find_layer):
-                _keep_handle(module, handle)
         return
     if not hasattr(host, SLOT):
         attach(host, site.side, CallOrder(site.calls, stock_rate(model, site)))
@@ -197,8 +193,8 @@ def _place(model: nn.Module, site: Site, layer: nn.Module) -> None:
 
 
 def uninstall(model: nn.Module) -> None:
-    """Remove all that `install` added, and any token-skipping networks."""
-    skipping.detach(model)
+    """Remove all that `install` added, and any token scorers."""
+    skipping.detach(model, patch_dropout=True)
     for module in list(model.modules()):
         for slot in dict(module.named_children()).keys() & slots():
             delattr(module, slot)

@@ -24,7 +24,7 @@ _HEAD_DEPENDENT = ("pooler", "mask_token", slot_of(TOKEN), skipping.SLOT)  # bac
 def finish_loading(model: Any, info: Any) -> None:
     """Check the tensors against a patched checkpoint, or start the sites afresh on a stock one."""
     layers = {path: module for path, module in model.named_modules() if isinstance(module, LevelDropout)}
-    added = [(path, m) for path, m in model.named_modules() if isinstance(m, LevelDropout | skipping.SkipNetworks)]
+    added = [(path, m) for path, m in model.named_modules() if isinstance(m, LevelDropout | skipping.TokenScorers)]
     ours = {f"{path}.{name}" for path, module in added for name in module.state_dict()}
     missing = set(info.missing_keys)
     resized = {key for key, *_ in info.mismatched_keys}
@@ -47,8 +47,10 @@ def finish_loading(model: Any, info: Any) -> None:
         if isinstance(layer, AutoDropout) and not layer.level.is_meta:
             layer.accept_stamp(layer.get_buffer(INFERENCE_STAMP))
     obey_given_rates(model)
-    if (missing or resized) and (networks := skipping.networks_of(model)):  # absent, or fitted to other weights
-        networks.reset_parameters()
+    if scorers := skipping.scorers_of(model):
+        if missing or resized:  # they are absent, or were fitted to other weights
+            scorers.reset_parameters()
+        scorers.check()
     if ours <= missing:
         warn_if_outputs_change(read_record(model.config).settings)
     info.missing_keys -= ours  # new sites on a stock checkpoint are what the user asked for

@@ -9,14 +9,13 @@ from torch import nn
 from ..layers import named_layers
 from ..sites.finding import model_sites
 from ..sites.resolve import backbone_path
-from ..skipping import networks_of
+from ..skipping import attach, attach_stored, config_for, scorers_of
 from .adapters import SitesInAdapters
 from .attach import install, uninstall
 from .configs import read_record
 from .given_rates import with_given_rates
 from .load_checks import finish_loading
 from .record import Record
-from .skipping import install_skipping
 
 building: ContextVar[bool] = ContextVar("building", default=False)  # inside a patched class's constructor
 
@@ -72,19 +71,31 @@ def install_recorded(model: Any, *, rewrite: bool = True) -> None:
         record = replace(record, settings=replace(record.settings, variant="dropaut"))
     sites = with_given_rates(model, record.sites_of(model))
     install(model, sites, record.settings)
-    is_perhaps_inner = not (rewrite or backbone_path(model))  # then the classifier around it gets the networks
+    is_perhaps_inner = not (rewrite or backbone_path(model))  # then the classifier around it gets the token scorers
     if not is_perhaps_inner:
-        record = install_skipping(model, record)
+        record = _with_scorers(model, record)
     if rewrite:
         model.config.dropaut = record.describing(model, sites).to_dict()
+
+
+def _with_scorers(model: nn.Module, record: Record) -> Record:
+    """Attach the token scorers that the record lists or asks for. Return the record of what the model then has."""
+    request = record.settings.skip_tokens if record.settings else False
+    if scorers := scorers_of(model):
+        return replace(record, skipping=scorers.skip_config)
+    if record.skipping is None:
+        return replace(record, skipping=attach(model, config_for(model, request)).skip_config) if request else record
+    if attach_stored(model, record.skipping):
+        return record
+    return replace(record, skipping=None, settings=record.settings and replace(record.settings, skip_tokens=False))
 
 
 def refresh_guards(model: Any) -> None:
     """Record, in the config of each patched model here, whether its stock class would now predict differently."""
     for module in model.modules():
         if isinstance(module, nn.Module) and isinstance(module, PatchedModel):
-            networks = networks_of(module)
+            scorers = scorers_of(module)
             scales = any(layer.adapts_at_inference or layer.scaled for layer in named_layers(module).values())
-            skips = networks is not None and networks.skips
+            skips = scorers is not None and scorers.skips
             record = replace(read_record(module.config), changes_inference=scales or skips)
-            module.config.dropaut = replace(record, skipping=networks.plan if networks else None).to_dict()
+            module.config.dropaut = replace(record, skipping=scorers.skip_config if scorers else None).to_dict()

@@ -12,10 +12,10 @@ from ..sites.finding import patchable_sites, required_sites
 from ..sites.modules import lookup
 from ..sites.resolve import backbone_path, head_names
 from ..sites.site import SCALE_ONLY, Site, numbered, with_roles
-from ..skipping import Plan
+from ..skipping import SkipConfig
 from .migrations import format_1
 
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 
 
 @dataclass(frozen=True)
@@ -23,13 +23,13 @@ class Record:
     """How a model was patched, in enough detail to patch it in the same way when it is loaded.
 
     Attributes:
-        settings: What the model was patched with. None if it has only scale vectors or skipping networks.
+        settings: What the model was patched with. None if it has only scale vectors or token scorers.
         sites: Every site of the model. Empty in a config that no model has been built from.
         architecture: The class that the sites are those of, whose backbone's paths start with `prefix`.
         size: The width and the depth that they are those of.
         discovered: Whether they were found by running the model, and not from the table or the conventions.
         changes_inference: Whether the stock class would predict differently from the same weights.
-        skipping: Where its token-skipping networks are, if it has any.
+        skipping: Where its token scorers are, if it has any.
     """
 
     settings: DropAutConfig | None = None
@@ -39,7 +39,7 @@ class Record:
     size: Sequence[int | None] = ()
     discovered: bool = False
     changes_inference: bool = False
-    skipping: Plan | None = None
+    skipping: SkipConfig | None = None
 
     def describing(self, model: Any, sites: Sequence[Site]) -> Self:
         name, prefix, size = _identity(model)
@@ -67,7 +67,7 @@ class Record:
         values = {field.name: saved[field.name] for field in fields(cls) if field.name in saved}
         values["settings"] = values["settings"] and DropAutConfig(**values["settings"])
         values["sites"] = tuple(map(_site_from, values["sites"]))
-        values["skipping"] = values.get("skipping") and Plan.from_dict(values["skipping"])
+        values["skipping"] = values.get("skipping") and SkipConfig.from_dict(values["skipping"])
         record = cls(**values)
         return record.describing(model, record.sites) if record.sites and not record.architecture else record
 

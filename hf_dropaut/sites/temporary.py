@@ -11,11 +11,11 @@ from torch.utils.hooks import RemovableHandle
 
 from ..layers import LevelDropout
 from ..layers.kinds import PATH
+from ..skipping import drop_patches_in_loop
 from .families import entry_modules
 from .hooks import on_input, on_output
 from .layers import plain_layer
 from .modules import lookup, nearest_parameter
-from .patch_removal import classifier_path, shorten_within
 from .site import Site
 from .transient_hooks import left_out_of_copies
 
@@ -30,12 +30,15 @@ class SiteHook:
         self.is_on = is_on
         self.ran = {True: False, False: False}  # in training, and at inference
 
-    def drop(self, host: nn.Module, x: Tensor) -> Tensor:
+    def layer_if_on(self, host: nn.Module) -> LevelDropout | None:
         if not torch.compiler.is_compiling():
             self.ran[host.training] = True
-            if self.layer.level.device != x.device and not x.is_meta:  # the model has moved
-                self.layer.to(x.device)
-        return self.layer(x) if host.training and self.is_on() else x
+        return self.layer if host.training and self.is_on() else None
+
+    def drop(self, host: nn.Module, x: Tensor) -> Tensor:
+        if not (torch.compiler.is_compiling() or x.is_meta) and self.layer.level.device != x.device:
+            self.layer.to(x.device)  # the model has moved
+        return x if self.layer_if_on(host) is None else self.layer(x)
 
     def before(self, host: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return on_input(partial(self.drop, host), args, kwargs)
@@ -115,14 +118,13 @@ class TemporarySites:
             layer.to(neighbour.device)
         skips = site.kind == PATH and _is_row_wise(host)
         hook = self.hooks[site] = (BranchHook if skips else SiteHook)(layer, self._is_on)
+        backbone = lookup(model, site.path.rpartition(".")[0])
+        if site.shortens and drop_patches_in_loop(backbone, hook.layer_if_on, until=self._cleanup):
+            return
         if skips or site.side == "input":
             self._keep(host, host.register_forward_pre_hook(hook.before, with_kwargs=True))
         if site.side == "output":
             self._keep(host, host.register_forward_hook(hook.after))
-        if site.shortens:
-            classifier = lookup(model, classifier_path(model, site.path))
-            for module, handle in shorten_within(classifier, lambda _: layer):
-                self._keep(module, handle)
 
     def _note_gradients(self, entry: nn.Module, args: object) -> None:
         """Note the mode before any block, since reentrant checkpointing runs a block without gradients first."""

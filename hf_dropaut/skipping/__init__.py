@@ -1,18 +1,25 @@
-"""Token skipping: between blocks, a DropAut network picks the tokens that the model goes on to compute."""
+"""Token skipping: between blocks, a token scorer picks the tokens that the model goes on to compute.
 
-from .networks import SkipNetworks
-from .plan import Plan
-from .refusals import plan_for, why_not
-from .skipper import SLOT, all_tokens, attach, detach, networks_of
+`fit.py`, `method.py` and `calls.py` build on the rest of the package, so they are not imported here.
+"""
+
+from .attach import all_tokens, attach, attach_stored, detach, drop_patches_in_loop, scorers_of
+from .backbones import SLOT
+from .config import SkipConfig
+from .refusals import config_for
+from .scorers import TokenScorers
+
+networks_of, plan_for, SkipNetworks = scorers_of, config_for, TokenScorers
 
 __all__ = [
     "SLOT",
-    "Plan",
-    "SkipNetworks",
+    "SkipConfig",
+    "TokenScorers",
     "all_tokens",
     "attach",
+    "attach_stored",
+    "config_for",
     "detach",
-    "networks_of",
-    "plan_for",
-    "why_not",
+    "drop_patches_in_loop",
+    "scorers_of",
 ]

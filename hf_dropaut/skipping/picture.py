@@ -11,8 +11,9 @@ from torch import Tensor, nn
 
 from ..batches import held_out_pass, run, unwrap
 from ..errors import DropAutError
-from ..layers.tokens import Kept
-from .skipper import skipper_of
+from .attach import scorers_of, using
+from .families import backbones_in, family_of
+from .slots import Slots
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -28,7 +29,7 @@ def plot_kept_tokens(model: nn.Module, example: Any, processor: Any, path: str |
 
     Args:
         model: A model that skips tokens.
-        example: A text, or an image.
+        example: A text, a pair of texts, or an image.
         processor: The model's tokenizer or image processor, or timm's transform.
         path: The file to write. Its suffix gives the format.
 
@@ -36,30 +37,32 @@ def plot_kept_tokens(model: nn.Module, example: Any, processor: Any, path: str |
         (blocks, tokens): whether each block computed each token.
     """
     model = unwrap(model)
-    skipper = skipper_of(model)
-    if skipper is None:
-        raise DropAutError("This model has no token-skipping networks. Call hf_dropaut.fit_skipping on it first.")
-    reads_text = skipper.encoder.layout.reads_text
-    if isinstance(example, str) != reads_text:
-        wanted = "text" if reads_text else "image"
+    scorers = scorers_of(model)
+    if scorers is None:
+        raise DropAutError("This model has no token scorers. Call hf_dropaut.fit_skipping on it first.")
+    backbone = backbones_in(model)[0]
+    family = family_of(backbone)
+    texts = example if isinstance(example, tuple | list) and len(example) == 2 else [example]
+    if all(isinstance(text, str) for text in texts) != family.reads_text:
+        wanted = "text or pair of texts" if family.reads_text else "image"
         raise DropAutError(f"This model reads one {wanted}, but the example is a {type(example).__name__}.")
-    backbone = skipper.encoder.backbone
-    batch = _text_batch(example, processor, backbone) if reads_text else _image_batch(example, processor)
-    with held_out_pass(model), skipper.recording() as passes:
+    batch = _text_batch(texts, processor, backbone) if family.reads_text else _image_batch(example, processor)
+    passes: list[list[Slots]] = []
+    with held_out_pass(model), using(model, scorers.rates, passes):
         run(model, batch)
-    is_kept = torch.stack([_is_computed(kept) for kept in passes[0]]).cpu()
-    if reads_text:
+    is_kept = torch.stack([_is_computed(slots) for slots in passes[0]]).cpu()
+    if family.reads_text:
         figure = _draw_words(_pieces(processor, batch["input_ids"][0].tolist()), is_kept)
     else:
-        figure = _draw_patches(batch[0], is_kept[:, skipper.prefix_tokens :])
+        figure = _draw_patches(batch[0], is_kept[:, family.prefix_of(backbone) :])
     figure.savefig(path, dpi=120, bbox_inches="tight")
     return is_kept
 
 
-def _text_batch(text: str, tokenizer: Any, backbone: Any) -> Any:
+def _text_batch(texts: Sequence[str], tokenizer: Any, backbone: Any) -> Any:
     spare = getattr(backbone.embeddings, "padding_idx", -1) + 1  # RoBERTa's positions start after the padding's
     limit = min(tokenizer.model_max_length, backbone.config.max_position_embeddings - spare)
-    return tokenizer(text, truncation=True, max_length=limit, return_tensors="pt")
+    return tokenizer(*texts, truncation=True, max_length=limit, return_tensors="pt")
 
 
 def _image_batch(image: Any, processor: Any) -> Any:
@@ -68,9 +71,9 @@ def _image_batch(image: Any, processor: Any) -> Any:
     return processor(image)[None]
 
 
-def _is_computed(kept: Kept) -> Tensor:
-    is_computed = torch.zeros_like(kept.slot_of[0], dtype=torch.bool)
-    return is_computed.scatter(0, kept.positions[0], kept.sizes[0] > 0)
+def _is_computed(slots: Slots) -> Tensor:
+    is_used = slots.sizes[0] > 0
+    return is_used.new_zeros(slots.tokens).scatter(0, slots.positions[0], is_used)
 
 
 def _pieces(tokenizer: Any, ids: Sequence[int]) -> list[str]:

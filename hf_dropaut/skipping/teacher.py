@@ -1,12 +1,11 @@
-"""How the networks learn, from passes that read all tokens.
+"""How the token scorers learn, from passes that read all tokens.
 
-Choosing has no gradient, so the networks have a loss of their own. A token's need is the norm of the gradient at its
+Choosing has no gradient, so the scorers have a loss of their own. A token's need is the norm of the gradient at its
 state, times that state's standard deviation, over its row's mean. The loss is the squared error of the scores against
 the log of the needs, with each row's mean taken out. It is quadratic, so its optimiser is a damped Newton step.
 Neither the scale of the model's loss nor a label of any token enters it.
 """
 
-from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -14,89 +13,78 @@ import torch
 from torch import Tensor, distributed, nn
 
 from .. import processes
-from ..layers.tokens import Kept, without_autocast
-from ..sites.shortening import block_inputs
-from ..sites.transient_hooks import left_out_of_copies
-from .networks import features_of
-from .skipper import Skipper
+from .cuts import without_autocast
+from .loop import Step
+from .scorers import TokenScorers
+from .slots import Slots
 
 LEAST_NEED = 0.01  # tokens that are needed less than this are all alike
 DAMPING = 0.01
-LEAST_RATE = 0.2  # so that the networks follow a model that is still changing
+LEAST_RATE = 0.2  # so that the scorers follow a model that is still changing
 
 
 class Teacher:
-    """Gathers evidence in the backward passes that follow while `is_watching`. `teach` turns it into one step.
+    """Passes that take its `steps` gather evidence as they go backward. `teach` turns that into one Newton step.
 
     Attributes:
-        lessons: How many steps the networks have taken.
+        lessons: How many Newton steps the scorers have taken.
     """
 
-    def __init__(self, skipper: Skipper, cleanup: ExitStack) -> None:
-        self.skipper = skipper
-        self.is_watching = False
+    def __init__(self, scorers: TokenScorers, prefix_tokens: int) -> None:
+        self.scorers = scorers
+        self.prefix_tokens = prefix_tokens
         self.lessons = 0
-        self._moments: dict[int, Tensor] = {}  # by site; see `_moments_of`
-        self._lengths: list[Tensor] = []
-        for site, index in enumerate(skipper.networks.plan.blocks):
-            block = skipper.encoder.blocks[index]
-            handle = block.register_forward_pre_hook(partial(self._before, site), with_kwargs=True)
-            cleanup.enter_context(left_out_of_copies(block, handle))
+        blocks = scorers.skip_config.blocks
+        self.steps: dict[int, Step] = {block: partial(self._watch, site) for site, block in enumerate(blocks)}
+        self._forget()
 
     def row_lengths(self) -> list[int]:
-        """Those of the rows that all processes have seen since the last lesson. This waits for the device."""
-        own = [length for part in self._lengths for length in part.tolist()]
+        """Those of each process's latest batch since the last lesson. This waits for the device."""
+        own = [] if self._lengths is None else self._lengths.flatten().tolist()
         return [length for part in processes.gathered(own) for length in part]
 
     @torch.no_grad()
     def teach(self) -> None:
         """One step on all processes' evidence. The first steps are averaged, and later ones replace them slowly."""
-        networks = self.skipper.networks
-        sites, width = networks.weight.shape
-        moments = networks.weight.new_zeros(sites, width + 2, width + 2, dtype=torch.float32)
-        for site, part in self._moments.items():
-            moments[site] = part
-        self._moments = {}
-        self._lengths = []
+        scorers = self.scorers
+        moments = torch.stack([sink if sink.grad is None else sink.grad for sink in self._sinks])
+        moments = moments.to(scorers.weight.device)
+        self._forget()
         if processes.count() > 1:
             distributed.all_reduce(moments)
         self.lessons += 1
         rate = max(1 / self.lessons, LEAST_RATE)
         with without_autocast(moments):
-            weight_step, bias_step = _newton_step(moments, networks.weight.float(), networks.bias.float())
-        networks.weight.add_(weight_step, alpha=rate)
-        networks.bias.add_(bias_step, alpha=rate)
+            weight_step, bias_step = _newton_step(moments, scorers.weight.float(), scorers.bias.float())
+        scorers.weight.add_(weight_step, alpha=rate)
+        scorers.bias.add_(bias_step, alpha=rate)
 
-    def _before(self, site: int, block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        return self._watch(site, args, kwargs) if self.is_watching and torch.is_grad_enabled() else None
+    def _forget(self) -> None:
+        weight = self.scorers.weight
+        size = weight.shape[1] + 2
+        self._sinks = [weight.new_zeros(size, size, dtype=torch.float32, requires_grad=True) for _ in weight]
+        self._lengths: Tensor | None = None
 
-    @torch.compiler.disable
-    def _watch(self, site: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """The hook goes on a view, so that a block which checkpointing runs twice is still counted once."""
-        x, mask = block_inputs(args, kwargs, self.skipper.mask_name)
-        watched = x.view_as(x) if x.requires_grad else x.detach().requires_grad_()
-        watched.register_hook(_Witness(self, site, x.detach(), Kept.whole(x, mask)))
-        return ((watched, *args[1:]), kwargs) if args else (args, kwargs | {"hidden_states": watched})
+    def _watch(self, site: int, x: Tensor, slots: Slots) -> tuple[Tensor, Slots]:
+        self._lengths = slots.lengths
+        is_scored = slots.sizes > 0
+        is_scored[:, : self.prefix_tokens] = False
+        return _Witness.apply(x, is_scored, self._sinks[site].to(x.device)), slots
 
-    def note(self, site: int, x: Tensor, kept: Kept, gradient: Tensor) -> None:
-        is_scored = (kept.sizes > 0) & ~kept.leading(self.skipper.prefix_tokens)
+
+class _Witness(torch.autograd.Function):
+    """The identity on `x`. It gives the evidence as the gradient of `sink`, so that autograd adds it up."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, is_scored: Tensor, sink: Tensor) -> Tensor:
+        ctx.save_for_backward(x, is_scored)
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, Tensor]:
+        x, is_scored = ctx.saved_tensors
         with without_autocast(x):
-            moments = _moments_of(x, gradient.detach(), is_scored)
-        earlier = self._moments.get(site)
-        self._moments[site] = moments if earlier is None else earlier + moments.to(earlier.device)
-        if site == 0:
-            self._lengths.append(kept.lengths)
-
-
-class _Witness:
-    """A tensor's hook. It lets go of the states once it has run, since a kept loss would keep them alive."""
-
-    def __init__(self, teacher: Teacher, site: int, x: Tensor, kept: Kept) -> None:
-        self._note = [partial(teacher.note, site, x, kept)]
-
-    def __call__(self, gradient: Tensor) -> None:
-        if self._note:
-            self._note.pop()(gradient)
+            return gradient, None, _moments_of(x.detach().float(), gradient.detach().float(), is_scored)
 
 
 def _moments_of(x: Tensor, gradient: Tensor, is_scored: Tensor) -> Tensor:
@@ -105,11 +93,12 @@ def _moments_of(x: Tensor, gradient: Tensor, is_scored: Tensor) -> Tensor:
     It holds the products of the centred features and target. Its last row has their plain sums, and the count.
     A row whose gradient overflowed or is zero, as under loss scaling, is left out.
     """
-    need = torch.where(is_scored, gradient.float().norm(dim=-1) * x.float().std(-1), 0)
+    need = torch.where(is_scored, gradient.norm(dim=-1) * x.std(-1), 0)
     counts = is_scored.sum(1, keepdim=True)
     need = need * counts / need.sum(1, keepdim=True)
     is_used = (is_scored & need.isfinite().all(1, keepdim=True))[..., None]
-    values = torch.where(is_used, torch.cat([features_of(x), (need + LEAST_NEED).log()[..., None]], dim=-1), 0)
+    features = nn.functional.layer_norm(x, x.shape[-1:])
+    values = torch.where(is_used, torch.cat([features, (need + LEAST_NEED).log()[..., None]], dim=-1), 0)
     sums = values.sum(1, keepdim=True)
     centred = torch.where(is_used, values - sums / counts[..., None], 0).flatten(0, 1)
     moments = nn.functional.pad(centred.T @ centred, (0, 1, 0, 1))

@@ -1,109 +1,144 @@
-"""Trying settings on some rows, against the pass that reads all their tokens."""
+"""Running a model on some rows at other keep rates, for the guard to judge."""
 
 import itertools
-import math
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
+from accelerate.utils import recursively_apply
 from torch import Tensor, nn
 
 from .. import processes
-from .answers import CLASSES, Answers
-from .plan import Setting
-from .skipper import Skipper
+from ..batches import count_rows, split_labels
+from .answers import Answers
+from .attach import using
+from .config import KeepRates, SkipConfig
+from .guard import Guard, Judgement
+from .slots import Slots
 
-MOST_CHANGE = 0.035  # by `Answers.change`. Up to it, the models that were measured lost under a point of accuracy.
-MOST_LOST = 0.005  # of accuracy
-TOO_MANY_CHANGES = "even a little skipping would change too many of its answers"
+MOST_SEARCHED_ROWS = 4096  # for those of rare classes
+_WANTED_ROWS = (64, 512)  # for a class, and for all classes together
 _SHARE_STEP = 0.1
+_HEAT_ROWS = 16
+_HEAT_MARGIN = 1.5
 
-Reader = Callable[[Any], tuple[Tensor, Any]]  # from a batch to its logits and labels
-
-
-@dataclass(frozen=True)
-class Outcome:
-    """What a setting did on the rows of a trial.
-
-    Attributes:
-        skipped: The share of the blocks' work.
-        agreement: The share of the rows whose answer stayed.
-        change: The mean of `Answers.change`, plus its standard error.
-        score: None without labels.
-    """
-
-    setting: Setting
-    skipped: float
-    agreement: float
-    change: float
-    score: float | None
+Reader = Callable[[Any], Tensor]  # from a batch to its logits
 
 
 class Trial:
     """All processes' rows count, up to `most_rows`: a loader pads its last batches with repeats. Use it in eval mode.
 
     Attributes:
-        lengths: Each row's number of tokens.
-        full: The outcome of skipping nothing.
+        batches: This process's, with any that `add_rare_classes` has found.
+        lengths: Each row's number of tokens, if the model has the loop.
     """
 
-    def __init__(
-        self, model: nn.Module, skipper: Skipper, batches: Sequence[Any], read: Reader, most_rows: int | None = None
-    ) -> None:
-        self._skipper = skipper
-        self._batches = batches
+    def __init__(self, model: nn.Module, batches: Sequence[Any], read: Reader, most_rows: int | None = None) -> None:
+        self._model = model
         self._read = read
         self._most_rows = most_rows
-        with skipper.recording() as passes:
-            self._logits, self._labels = self._outputs(Setting())
-        lengths = _of_all_processes([blocks[0].lengths.cpu() for blocks in passes])
-        self.lengths: list[int] = lengths[:most_rows].tolist()
-        self.answers = Answers.of(model, self._logits.shape[-1])
-        self.full = Outcome(Setting(), 0.0, 1.0, 0.0, self.answers.score(self._logits, self._labels))
+        self._sampled = len(batches)
+        self.batches = list(batches)
+        passes: list[list[Slots]] = []
+        full = self.joined(self._outputs(self.batches, KeepRates(), passes))
+        lengths = _of_all_processes([blocks[0].lengths[:, 0].cpu() for blocks in passes] or [torch.zeros(0)])
+        self.lengths: list[int] = lengths[: len(full)].tolist()
+        own = [split_labels(batch)[1] for batch in batches]
+        has_labels = all(processes.gathered(all(isinstance(part, Tensor) for part in own)))
+        labels = self.joined([part.cpu() for part in own]) if has_labels else None
+        self.guard = Guard(Answers.of(model, full, labels), full, len(full), labels)
 
-    def outcome(self, setting: Setting) -> Outcome:
-        logits, _ = self._outputs(setting)
-        changes = self.answers.change(self._logits, logits)
-        return Outcome(
-            setting,
-            skipped=self._skipper.networks.plan.skipped(setting, self.lengths),
-            agreement=float(self.answers.agree(self._logits, logits).double().mean()),
-            change=float(changes.mean() + changes.std(correction=0) / math.sqrt(len(changes))),
-            score=self.answers.score(logits, self._labels),
-        )
+    def add_rare_classes(self, more: Iterable[Any], without: Sequence[Any] = ()) -> None:
+        """Search `more` for new rows of the classes that the model has seldom predicted."""
+        guard = self.guard
+        counts = guard.class_counts
+        wanted = min(_WANTED_ROWS[0], _WANTED_ROWS[1] // max(1, len(counts)))
+        lacking = torch.where(counts < wanted // 2, wanted - counts, 0)
+        if not lacking.any():
+            return
+        known = {key for batch in (*self.batches, *without) for key in _fingerprints(batch)}
+        found = []
+        for batch in more:
+            is_new = torch.tensor([key not in known for key in _fingerprints(batch)])
+            if not is_new.any():
+                continue
+            (logits,) = self._outputs([batch], KeepRates())
+            members = guard.answers.members(logits)[0] & is_new[:, None]
+            if (is_wanted := (members & (lacking > 0)).any(1)).any():
+                self.batches.append(rows_of(batch, is_wanted))
+                found.append(logits[is_wanted])
+                lacking -= members[is_wanted].sum(0)
+            if not (lacking > 0).any():
+                break
+        self.guard = replace(guard, full=torch.cat([guard.full, _of_all_processes([guard.full[:0], *found])]))
 
-    def best_of(self, settings: Iterable[Setting]) -> Outcome:
-        return min(map(self.outcome, settings), key=lambda outcome: outcome.change)
+    def judge(self, rates: KeepRates) -> Judgement:
+        if not rates.skips:
+            return self.guard.judge(self.guard.full)
+        return self.guard.judge(self.joined(self._outputs(self.batches, rates)))
 
-    def changes_little(self, outcome: Outcome) -> bool:
-        return outcome.change <= MOST_CHANGE
+    def safe_rates(
+        self, config: SkipConfig, rates: KeepRates, is_safe: Callable[[Judgement], bool]
+    ) -> tuple[KeepRates, Judgement]:
+        """`rates` if they are safe. Otherwise those of the first lower share that is, or those that skip nothing.
 
-    def loses_little(self, outcome: Outcome) -> bool:
-        """For a model that was trained to skip, whose answers may differ without being worse."""
-        if outcome.score is None or self.full.score is None or self.answers.kind != CLASSES:
-            return self.changes_little(outcome)
-        return self.changes_little(outcome) or self.full.score - outcome.score <= MOST_LOST
-
-    def eased_until(self, is_safe: Callable[[Outcome], bool], outcome: Outcome) -> Outcome:
-        """`outcome` if it is safe. Otherwise that of the first lower share that is, or of skipping nothing."""
-        plan = self._skipper.networks.plan
-        share = plan.share
-        while not is_safe(outcome):
+        Where a class has too few rows to judge, the share is lowered once more.
+        """
+        share, margin = config.share, self.guard.is_thin
+        while rates.skips:
+            if is_safe(judgement := self.judge(rates)):
+                if not margin:
+                    return rates, judgement
+                margin = False
             share = round(share - _SHARE_STEP, 2)
-            if share < _SHARE_STEP:
-                return self.full
-            outcome = self.outcome(plan.setting(share, self.lengths, outcome.setting.way))
-        return outcome
+            rates = config.rates(share, self.lengths, rates.merge_method) if share >= _SHARE_STEP else KeepRates()
+        return rates, self.judge(rates)
+
+    def joined(self, outputs: Sequence[Tensor]) -> Tensor:
+        """A tensor for each of `batches` as one, with those of the other processes."""
+        sample = _of_all_processes(outputs[: self._sampled])[: self._most_rows]
+        return torch.cat([sample, _of_all_processes([sample[:0], *outputs[self._sampled :]])])
 
     @torch.no_grad()
-    def _outputs(self, setting: Setting) -> tuple[Tensor, Tensor | None]:
-        with self._skipper.using(setting):
-            pairs = [self._read(batch) for batch in self._batches]
-        logits = _of_all_processes([logits.float().cpu() for logits, _ in pairs])[: self._most_rows]
-        if not all(isinstance(labels, Tensor) for _, labels in pairs):
-            return logits, None
-        return logits, _of_all_processes([labels.cpu() for _, labels in pairs])[: self._most_rows]
+    def _outputs(
+        self, batches: Sequence[Any], rates: KeepRates, trace: list[list[Slots]] | None = None
+    ) -> list[Tensor]:
+        with using(self._model, rates, trace):
+            return [self._read(batch).float().cpu() for batch in batches]
+
+
+def best_merge_method(
+    model: nn.Module, batches: Sequence[Any], read: Reader, config: SkipConfig, rates: KeepRates
+) -> KeepRates:
+    """`rates` with the method that changes the answers least. One that is far behind after a few rows is let go."""
+    rivals = [replace(rates, merge_method=method) for method in config.merge_methods]
+    first = max(processes.gathered(-(-_HEAT_ROWS // max(1, count_rows(batches[0])))))
+    heat = Trial(model, batches[:first], read)
+    drifts = [heat.judge(rival).drift for rival in rivals]
+    rivals = [rival for rival, drift in zip(rivals, drifts, strict=True) if not drift > _HEAT_MARGIN * min(drifts)]
+    if len(rivals) == 1:
+        return rivals[0]
+    final = Trial(model, batches, read)
+    return min(rivals, key=lambda rival: final.judge(rival).change)
+
+
+def rows_of(batch: Any, is_wanted: Tensor) -> Any:
+    return recursively_apply(partial(_rows_of, is_wanted), batch)
+
+
+def _rows_of(is_wanted: Tensor, values: Tensor) -> Tensor:
+    return values[is_wanted] if values.shape[:1] == is_wanted.shape else values
+
+
+def _fingerprints(batch: Any) -> list[float]:
+    """A number for each row's inputs, which padding with zeros does not change."""
+    parts: list[Tensor] = []
+    recursively_apply(parts.append, split_labels(batch)[0])
+    flat = [part.reshape(len(part), -1).cpu().double() for part in parts if part.shape[:1] == (count_rows(batch),)]
+    sums = [(part * torch.arange(2, part.shape[1] + 2).double().sqrt()).sum(1) for part in flat]
+    return torch.stack(sums).sum(0).round(decimals=5).tolist()
 
 
 def _of_all_processes(own: Sequence[Tensor]) -> Tensor:

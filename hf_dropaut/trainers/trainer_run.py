@@ -131,12 +131,15 @@ class TrainerRun(Run):
         return None if is_short else loss
 
     def loss(self, batch: Batch) -> Tensor:
-        return self._loss_of_step([batch])
+        return self._loss_of_step(self.model, [batch])
 
     def held_out_loss(self, number: int) -> Tensor:
         assert self._batches is not None
         first = number * self.batches_per_step
-        return self._loss_of_step([self._batches[first + index] for index in range(self.batches_per_step)])
+        # DataParallel changes the scale of the loss. DDP does not, and would wait for the other processes.
+        wrapped = self.trainer.model_wrapped
+        batches = [self._batches[first + index] for index in range(self.batches_per_step)]
+        return self._loss_of_step(wrapped if isinstance(wrapped, nn.DataParallel) else self.model, batches)
 
     def held_out_batches(self) -> Iterator[Batch]:
         return map(self._on_device, self._batches or ())
@@ -178,15 +181,13 @@ class TrainerRun(Run):
                 "built."
             ) from error
 
-    def _loss_of_step(self, micro_batches: list[Batch]) -> Tensor:
+    def _loss_of_step(self, model: nn.Module, micro_batches: list[Batch]) -> Tensor:
         """By the path that `Trainer.training_step` takes."""
         trainer = self.trainer
         batches, items = trainer.get_batch_samples(iter(micro_batches), len(micro_batches), trainer.args.device)
         # The count is that of one part of each text, as training cuts them. These batches are whole.
         if items is not None and (parts := trainer.get_cp_size() * trainer.get_sp_size()) > 1:
             items = items * parts
-        # DataParallel changes the scale of the loss. DDP does not, and would wait for the other processes.
-        model = trainer.model_wrapped if isinstance(trainer.model_wrapped, nn.DataParallel) else trainer.model
         losses = []
         with figures_kept(trainer), trainer.compute_loss_context_manager():
             for batch in map(self._on_device, batches):

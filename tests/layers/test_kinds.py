@@ -71,7 +71,7 @@ def test_every_layer_runs_and_inference_is_unchanged(name):
     for site, layer in layers.items():
         layer.register_forward_hook(lambda *_, site=site: ran.add(site))
     loss_of(model.train(), batch).backward()
-    assert ran == set(layers)
+    assert ran == {site for site, layer in layers.items() if not layer.site.shortens}  # the loop removes those patches
     assert all(parameter.grad.isfinite().all() for parameter in model.parameters() if parameter.grad is not None)
 
 

@@ -1,12 +1,14 @@
-"""A model that skips tokens keeps its networks through every way of building, saving and loading it."""
+"""A model that skips tokens keeps its scorers through every way of building, saving and loading it."""
 
 import copy
 import json
+from dataclasses import replace
 
 import pytest
+import timm
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
-from safetensors.torch import load_model, save_model
+from safetensors.torch import load_file, load_model, save_file, save_model
 from transformers import AutoModel, AutoModelForTokenClassification
 
 import hf_dropaut as hd
@@ -14,7 +16,8 @@ from helpers import ROOT, assert_same_tensors
 from hf_dropaut.layers import all_layers
 from hf_dropaut.patching.patch import add_skipping
 from hf_dropaut.saved.learned import save_learned
-from hf_dropaut.skipping import all_tokens, networks_of
+from hf_dropaut.skipping import SkipConfig, all_tokens, scorers_of
+from hf_dropaut.skipping.config import MERGE_METHODS
 from zoo import as_if_trained, assert_same_logits, auto_class_of, batch_of, build, config_of, logits
 
 FOURTH = ROOT / "tests/fixtures/format_4"
@@ -28,9 +31,9 @@ def long_batch(name):
 
 
 def as_if_taught(model):
-    networks = networks_of(model)
-    networks.weight.normal_()
-    networks.use(networks.plan.setting(0.3, [100]))
+    scorers = scorers_of(model)
+    scorers.weight.normal_()
+    scorers.use(scorers.skip_config.rates(0.3, [100]))
     return model
 
 
@@ -41,7 +44,7 @@ def assert_skips_alike(loaded, model, batch):
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_networks_that_have_not_learned_change_nothing(tmp_path, name):
+def test_scorers_that_have_not_learned_change_nothing(tmp_path, name):
     stock, batch = build(name), long_batch(name)
     stock.save_pretrained(tmp_path)
     config = hd.patch_config(stock.config, skip_tokens=0.25)
@@ -50,7 +53,7 @@ def test_networks_that_have_not_learned_change_nothing(tmp_path, name):
         auto_class_of(name).from_pretrained(tmp_path, config=config),
         type(stock).from_pretrained(tmp_path, config=config),
     ):
-        assert (networks_of(model).plan.share, networks_of(model).weight.any()) == (0.25, False)
+        assert (scorers_of(model).skip_config.share, scorers_of(model).weight.any()) == (0.25, False)
         assert_same_logits(model, stock, batch)
 
 
@@ -88,7 +91,7 @@ def test_a_native_timm_model_keeps_them_in_its_state_dict(tmp_path):
 
 
 @pytest.mark.parametrize("order", ["patched first", "added to a new adapter", "added to a loaded adapter"])
-def test_an_adapter_holds_its_own_networks(tmp_path, order):
+def test_an_adapter_holds_its_own_scorers(tmp_path, order):
     stock, batch = build("bert"), long_batch("bert")
     base = copy.deepcopy(stock)
     if order == "patched first":
@@ -97,13 +100,13 @@ def test_an_adapter_holds_its_own_networks(tmp_path, order):
     if order == "added to a loaded adapter":
         model.save_pretrained(tmp_path)
         model = PeftModel.from_pretrained(copy.deepcopy(stock), tmp_path)
-    assert add_skipping(model, True) is networks_of(model)
+    assert add_skipping(model, True) is scorers_of(model)
     as_if_taught(model).save_pretrained(tmp_path)
 
     loaded = PeftModel.from_pretrained(hd.patch_model(stock, skip_tokens=True), tmp_path)
     assert_skips_alike(loaded, model, batch)
     with loaded.disable_adapter():
-        assert not networks_of(loaded).skips
+        assert not scorers_of(loaded).skips
     loaded.merge_and_unload().save_pretrained(tmp_path / "merged")
     torch.testing.assert_close(logits(hd.load(tmp_path / "merged"), batch), logits(model, batch), rtol=0, atol=1e-5)
 
@@ -130,11 +133,11 @@ def test_format_4_still_skips_as_it_did():
 def test_they_are_not_applied_under_another_head(tmp_path):
     model = as_if_taught(hd.patch_model(build("bert"), skip_tokens=True))
     model.save_pretrained(tmp_path)
-    assert not networks_of(hd.load(tmp_path, num_labels=5, ignore_mismatched_sizes=True)).skips
+    assert not scorers_of(hd.load(tmp_path, num_labels=5, ignore_mismatched_sizes=True)).skips
     for auto in (AutoModel, AutoModelForTokenClassification):
         with pytest.warns(UserWarning, match="will read all tokens"):
             auto.from_pretrained(tmp_path).save_pretrained(tmp_path / "other")
-        assert networks_of(hd.load(tmp_path / "other")) is None
+        assert scorers_of(hd.load(tmp_path / "other")) is None
 
 
 def test_a_model_that_cannot_skip_is_refused_and_left_untouched():
@@ -151,3 +154,62 @@ def test_a_model_that_cannot_skip_is_refused_and_left_untouched():
 def test_a_share_out_of_range_is_refused(share):
     with pytest.raises(hd.DropAutError, match="share of the work to skip"):
         hd.DropAutConfig(skip_tokens=share)
+
+
+@pytest.mark.parametrize("name", ["roberta", "modernbert", "dinov2", "timm"])
+def test_a_fitted_model_of_format_4_gives_its_logits_in_each_way_of_joining(name):
+    folder = FOURTH / "fitted" / name
+    if name == "timm":
+        sizes = {"img_size": 12, "patch_size": 2, "embed_dim": 8, "depth": 3, "num_heads": 2, "mlp_ratio": 1}
+        model = timm.create_model("deit_tiny_distilled_patch16_224", num_classes=3, **sizes).eval()
+        add_skipping(model, 0.3)
+        load_model(model, folder / "model.safetensors")
+    else:
+        model = hd.load(folder)
+    stored, scorers = load_file(folder / "expected.safetensors"), scorers_of(model)
+    batch = {key: value for key, value in stored.items() if not key.startswith("logits")}
+    torch.testing.assert_close(logits(model, batch), stored["logits"], rtol=0, atol=1e-5)
+    for method in MERGE_METHODS:
+        scorers.use(replace(scorers.rates, merge_method=method))
+        torch.testing.assert_close(logits(model, batch), stored[f"logits.{method}"], rtol=0, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("name", "value"), [("weight", torch.nan), ("bias", torch.inf), ("keep", -5), ("keep", 2000), ("way", 9)]
+)
+def test_stored_scorers_with_impossible_values_are_refused(tmp_path, name, value):
+    model = as_if_taught(hd.patch_model(build("bert"), skip_tokens=True))
+    model.save_pretrained(tmp_path)
+    tensors = load_file(tmp_path / "model.safetensors")
+    tensors[f"bert.dropaut_skipping.{name}"][0] = value
+    save_file(tensors, tmp_path / "model.safetensors", {"format": "pt"})
+    for load in (lambda: hd.load(tmp_path), lambda: model.load_state_dict(tensors)):
+        with pytest.raises(hd.DropAutError, match=f"dropaut_skipping.{name}"):
+            load()
+
+
+@pytest.mark.parametrize("change", [{"floor": 0}, {"blocks": [2, 1]}, {"blocks": None}, {"share": 3}, {"way": "x"}])
+def test_stored_settings_with_impossible_values_are_refused(change):
+    with pytest.raises(hd.DropAutError, match="damaged"):
+        SkipConfig.from_dict(SkipConfig(3, (1, 2), 32, 0.5, True).to_dict() | change)
+
+
+def test_stored_scorers_of_zeros_skip_nothing():
+    model = as_if_taught(hd.patch_model(build("bert"), skip_tokens=True))
+    scorers_of(model).weight.zero_()
+    with pytest.warns(UserWarning, match="zeros"):
+        model.load_state_dict(model.state_dict())
+    assert not scorers_of(model).skips
+
+
+def test_an_attention_that_cannot_skip_loses_no_scorers(tmp_path):
+    model = as_if_taught(hd.patch_model(build("bert"), skip_tokens=True))
+    model.save_pretrained(tmp_path)
+    with pytest.warns(UserWarning, match="flex_attention"):
+        hd.load(tmp_path, attn_implementation="flex_attention").save_pretrained(tmp_path / "again")
+    assert_skips_alike(hd.load(tmp_path / "again"), model, long_batch("bert"))
+
+
+def test_half_precision_rounds_no_keep_rate():
+    rates = scorers_of(hd.load(FOURTH / "fitted/roberta")).rates
+    assert scorers_of(hd.load(FOURTH / "fitted/roberta", dtype=torch.bfloat16)).rates == rates

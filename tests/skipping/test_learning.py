@@ -1,8 +1,7 @@
-"""How the networks learn: in `fit_skipping`, and in a run."""
+"""How the token scorers learn: in `fit_skipping`, and in a run."""
 
 import copy
 import json
-from contextlib import ExitStack
 
 import pytest
 import torch
@@ -12,10 +11,10 @@ from PIL import Image
 from torch.testing import assert_close
 
 import hf_dropaut as hd
-from hf_dropaut.skipping import networks_of
-from hf_dropaut.skipping.skipper import skipper_of
+from hf_dropaut.skipping import scorers_of
+from hf_dropaut.skipping.attach import lent
 from hf_dropaut.skipping.teacher import Teacher
-from skipping_models import rows_of, skipping, stock
+from skipping_models import rows_of, skipping, slots_of, stock
 from zoo import build, logits, loss_of
 
 LENGTH, CUES = 80, (3, 4)
@@ -74,9 +73,12 @@ def test_a_fit_keeps_the_word_that_matters_and_changes_no_other_weight(reader, t
     fit = hd.fit_skipping(reader, [{"input_ids": cue_rows(16, seed)["input_ids"]} for seed in range(200, 210)])
     assert (fit.rows, fit.agreement) == (128, 1.0)
     assert fit.skipped == pytest.approx(0.38, abs=0.03)
-    with skipper_of(reader).recording() as passes:
-        assert torch.equal(logits(reader, unseen).argmax(1), unseen["labels"])
-    assert torch.isin(unseen["input_ids"].gather(1, passes[0][1].positions), torch.tensor(CUES)).any(1).all()
+    assert torch.equal(logits(reader, unseen).argmax(1), unseen["labels"])
+    assert (
+        torch.isin(unseen["input_ids"].gather(1, slots_of(reader, unseen)[1].positions), torch.tensor(CUES))
+        .any(1)
+        .all()
+    )
     assert all(torch.equal(value, reader.state_dict()[name]) for name, value in before.items())
     assert all(parameter.requires_grad and parameter.grad is None for parameter in reader.parameters())
     reader.save_pretrained(tmp_path)
@@ -95,7 +97,7 @@ def test_a_default_skips_less_where_answers_change_but_a_given_share_is_obeyed()
 
 def test_short_rows_leave_nothing_to_fit(reader):
     assert "little to save" in str(hd.fit_skipping(reader, cue_rows(16, length=30)))
-    assert not networks_of(reader).skips
+    assert not scorers_of(reader).skips
 
 
 def test_a_failed_fit_leaves_the_model_as_it_came(reader):
@@ -104,27 +106,27 @@ def test_a_failed_fit_leaves_the_model_as_it_came(reader):
     with pytest.raises(IndexError):
         hd.fit_skipping(reader, {"input_ids": torch.full((16, LENGTH), 99)})
     assert type(reader) is tf.BertForSequenceClassification
-    assert not any(module._forward_pre_hooks for module in reader.modules())
+    assert type(reader.bert) is tf.BertModel
+    assert vars(reader.bert).keys() == vars(new_reader().bert).keys()
 
 
 def weights_after_a_lesson(model, batches, scale=1.0):
     model = copy.deepcopy(model).train()
-    with ExitStack() as cleanup, hd.all_tokens(model):
-        teacher = Teacher(skipper_of(model), cleanup)
-        teacher.is_watching = True
+    teacher = Teacher(scorers_of(model), 1)
+    with lent(model.base_model, watch=teacher.steps):
         for batch in batches:
             (scale * loss_of(model, batch)).backward()
         teacher.teach()
-    return networks_of(model).weight
+    return scorers_of(model).weight
 
 
 def test_a_lesson_is_the_same_under_accumulation_loss_scaling_and_checkpointing():
     model, batch = skipping(stock("modernbert")), rows_of("modernbert")
     expected = weights_after_a_lesson(model, [batch])
     halves = [{key: value[part] for key, value in batch.items()} for part in (slice(2), slice(2, 4))]
-    assert not torch.allclose(expected, networks_of(model).weight, atol=0.1)
+    assert not torch.allclose(expected, scorers_of(model).weight, atol=0.1)
     assert_close(weights_after_a_lesson(model, halves, 2.0**14), expected, atol=1e-3, rtol=0)
-    assert torch.equal(weights_after_a_lesson(model, [batch], torch.inf), networks_of(model).weight)
+    assert torch.equal(weights_after_a_lesson(model, [batch], torch.inf), scorers_of(model).weight)
     for reentrant in (False, True):
         model.activation_checkpointing_enable({"use_reentrant": reentrant})
         assert_close(weights_after_a_lesson(model, [batch]), expected, atol=1e-3, rtol=0)
@@ -133,12 +135,13 @@ def test_a_lesson_is_the_same_under_accumulation_loss_scaling_and_checkpointing(
 def test_a_stock_model_skips_in_the_middle_of_its_run_and_is_left_stock(reader):
     names, widths = list(reader.state_dict()), widths_of_the_last_block(reader)
     with steered(reader, 40, skip_tokens=True) as steering:
+        copied = copy.deepcopy(reader)
         train(reader, range(40), steering.step)
     warm_up, ending = range(1, 7), range(37, 41)
     assert [step for step, width in enumerate(widths, 1) if width == LENGTH] == [*warm_up, 10, 20, 30, *ending]
     assert widths[6] > widths[8] == 32
     assert list(reader.state_dict()) == names
-    assert not reader.bert.encoder.layer[1]._forward_pre_hooks
+    assert type(reader.bert) is type(copied.bert) is tf.BertModel
     result = steering.results["skipping"]
     assert (result.score_with_skipping, result.score_on_all_tokens, result.rows) == (1, 1, 16)
     assert "stock" in steering.summary()
@@ -157,7 +160,10 @@ def test_a_run_on_images_clusters_at_one_width_and_is_loaded_so(tmp_path):
     assert len(set(in_training)) == 2
     model.save_pretrained(tmp_path)
     loaded = hd.load(tmp_path)
-    assert (networks_of(loaded).plan, networks_of(loaded).setting.way) == (networks_of(model).plan, "cluster")
+    assert (scorers_of(loaded).skip_config, scorers_of(loaded).rates.merge_method) == (
+        scorers_of(model).skip_config,
+        "cluster",
+    )
     assert torch.equal(logits(loaded, batch), logits(model.eval(), batch))
 
 
@@ -210,7 +216,7 @@ def test_a_long_run_on_short_rows_does_not_wait_for_the_end_of_its_warm_up(capsy
         assert steering.state_dict()["skipping_lessons"] == (8 if is_settled else 9)
 
 
-def test_trainer_teaches_the_networks_under_lora_bf16_and_checkpointing(reader, tmp_path):
+def test_trainer_teaches_the_scorers_under_lora_bf16_and_checkpointing(reader, tmp_path):
     adapters = LoraConfig(task_type="SEQ_CLS", r=2, layers_to_transform=[2])
     model = get_peft_model(hd.patch_model(reader, skip_tokens=True), adapters)
     batch = cue_rows(32)
@@ -222,8 +228,8 @@ def test_trainer_teaches_the_networks_under_lora_bf16_and_checkpointing(reader, 
     steering = hd.steer(trainer)
     trainer.train()
     assert steering.results["skipping"].skipped > 0.3
-    assert networks_of(model).skips
-    assert networks_of(model).weight.abs().amax(1).min() > 0
+    assert scorers_of(model).skips
+    assert scorers_of(model).weight.abs().amax(1).min() > 0
 
 
 def test_the_picture_of_a_text_takes_it_as_plain_text(tmp_path):

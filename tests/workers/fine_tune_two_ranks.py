@@ -9,7 +9,7 @@ from torch import distributed
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
 import hf_dropaut as hd
-from hf_dropaut.skipping import networks_of
+from hf_dropaut.skipping import scorers_of
 from tiny_trainer import adapter_trainer, steered, topical_trainer, trainer_of
 from zoo import build
 
@@ -43,6 +43,6 @@ texts = [{"input_ids": torch.randint(5, 50, (60,)), "labels": index % 2} for ind
 model = hd.patch_model(build("bert", num_hidden_layers=3, max_position_embeddings=64), skip_tokens=0.2)
 parts = {"train_dataset": texts[:64], "eval_dataset": texts[64:]}
 assert steered(trainer_of(sys.argv[1], model, parts=parts, max_steps=10, use_cpu=True)).results["skipping"].skipped > 0
-assert networks_of(model).weight.any()
+assert scorers_of(model).weight.any()
 assert_alike(model)
 distributed.destroy_process_group()

@@ -6,7 +6,7 @@ from typing import Any
 from matplotlib import cbook
 from PIL import Image
 
-from hf_dropaut.skipping import networks_of
+from hf_dropaut.skipping import scorers_of
 from hf_dropaut.skipping.picture import plot_kept_tokens
 
 from .plots import KEPT_PATCHES, KEPT_WORDS
@@ -25,7 +25,7 @@ _PHOTO = "grace_hopper.jpg"  # in the public domain; it comes with Matplotlib
 
 def draw_kept_tokens(folder: Path, model: Any, processor: Any) -> None:
     """Draw the picture into `folder`, unless the model skips nothing of the example."""
-    if networks_of(model) is None:
+    if scorers_of(model) is None:
         return
     is_image = model.main_input_name == "pixel_values"
     path = folder / (KEPT_PATCHES if is_image else KEPT_WORDS)
