@@ -32,7 +32,7 @@ def content_checksum(tensors: Mapping[str, torch.Tensor], metadata: Mapping[str,
 
 
 def _digest(tensor: torch.Tensor) -> bytes:
-    return hashlib.sha256(tensor.flatten().view(torch.uint8).numpy()).digest()
+    return hashlib.sha256(tensor.flatten().view(torch.uint8).numpy().data).digest()
 
 
 def has_same_weights(folder: Path, checksum: str | None) -> bool | None:

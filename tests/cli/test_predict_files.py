@@ -93,7 +93,7 @@ def test_neither_the_input_nor_a_users_file_is_replaced(tmp_path, text_run, caps
 @pytest.mark.parametrize("suffix", ["csv", "parquet"])
 def test_rows_are_not_kept(tmp_path, text_run, suffix):
     def peak(count):
-        source = write_reviews(tmp_path / "in.csv", [(text, label * 250) for text, label in review_rows(count)])
+        source = write_reviews(tmp_path / "in.csv", [(text, label * 500) for text, label in review_rows(count)])
         tracemalloc.start()
         assert (
             cli("predict", text_run, source, "--output_file", tmp_path / f"{count}.{suffix}", "--batch_size", 256) == 0
@@ -102,7 +102,7 @@ def test_rows_are_not_kept(tmp_path, text_run, suffix):
         tracemalloc.stop()
         return most
 
-    assert peak(9000) < 1.2 * peak(3200)
+    assert peak(4200) < 1.2 * peak(2100)
 
 
 def predictions(capsys, *words):

@@ -153,6 +153,10 @@ class Task(ABC):
         """What the model is to learn from a batch's first example."""
         return quoted(classes[int(batch["labels"][0])])
 
+    def in_label_units(self, model: nn.Module, outputs: Tensor) -> Tensor:
+        """The outputs of a model in training, as the finished model would give them."""
+        return outputs
+
     def finish(self, model: Any) -> None:  # noqa: B027
         """Make a trained model ready for saving."""
 

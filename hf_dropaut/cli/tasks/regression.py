@@ -98,6 +98,9 @@ class Regression(Task):
     def target_of(self, batch: Batch, classes: Sequence[str], processor: Any) -> str:
         return f"{float(batch['labels'][0]):g}"
 
+    def in_label_units(self, model: nn.Module, outputs: Tensor) -> Tensor:
+        return _values(model, outputs)[:, None]
+
     @torch.no_grad()
     def finish(self, model: Any) -> None:
         head = _head(model)

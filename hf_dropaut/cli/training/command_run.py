@@ -53,6 +53,9 @@ class CommandRun(Run):
         rows = self._whole_batches[number % len(self._whole_batches)]
         return self.loss(self._data.validation.batch(rows.tolist()))
 
+    def in_label_units(self, outputs: Tensor) -> Tensor:
+        return self._data.task.in_label_units(self.model, outputs)
+
     def held_out_batches(self) -> Iterable[Batch]:
         return validation_batches(self._data.validation, self._settings.eval_batch_size, self._settings.seed)
 
