@@ -13,8 +13,8 @@ from helpers import IMAGE_FLAGS, train
 from hf_dropaut import processes
 from hf_dropaut.layers import LevelDropout, build_layer
 from hf_dropaut.layers.kinds import KINDS
-from hf_dropaut.skipping import networks_of
-from hf_dropaut.skipping.plan import WAYS
+from hf_dropaut.skipping import scorers_of
+from hf_dropaut.skipping.config import MERGE_METHODS
 from other_device import OtherDevice
 from skipping_models import rows_of, skipping, stock
 from tiny import tiny_model
@@ -160,7 +160,7 @@ def test_the_held_out_loss_is_the_same_under_context_parallelism(tmp_path):
 
 
 @needs_gpu
-@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("way", MERGE_METHODS)
 @pytest.mark.parametrize("name", ["bert", "modernbert", "vit", "timm-vit"])
 def test_a_model_that_skips_tokens_gives_the_cpus_answers_and_gradients(device, name, way):
     model, batch = skipping(stock(name), way).double(), rows_of(name)
@@ -181,15 +181,15 @@ def test_trainer_teaches_skipping_in_mixed_precision(tmp_path, device, precision
     options = {precision: True, "use_cpu": device.type == "cpu", "max_steps": 12}
     result = steered(trainer_of(tmp_path, model, parts=parts, **options)).results["skipping"]
     assert result.skipped == pytest.approx(0.3, abs=0.05)
-    assert networks_of(model).weight.abs().amax(1).min() > 0
+    assert scorers_of(model).weight.abs().amax(1).min() > 0
 
 
 @needs_gpu
-@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("way", MERGE_METHODS)
 def test_skipping_tokens_never_makes_cuda_wait(way):
     model = skipping(stock("timm-vit"), way).cuda()
     pixels = rows_of("timm-vit")[0].cuda()
-    assert networks_of(model).skips
+    assert scorers_of(model).skips
     torch.cuda.set_sync_debug_mode("error")
     try:
         model(pixels).sum().backward()

@@ -55,8 +55,8 @@ class DropAutConfig:
             "test" multiplies by the input-dependent keep rate at inference.
         mode: "steered", or "paper" for the DropAut paper's equations as written.
         sites: Site names or globs, such as "blocks.*.mlp". None takes them all.
-        skip_tokens: Add AD networks that learn which tokens a classifier need not compute. True, or the share of the
-            blocks' work to skip.
+        skip_tokens: Add token scorers, which learn which tokens a classifier need not compute. True, or the share of
+            the blocks' work to skip.
     """
 
     variant: str = DEFAULT_VARIANT

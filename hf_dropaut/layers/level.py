@@ -31,8 +31,6 @@ class LevelDropout(nn.Module):
         dim: The feature axis.
         prefix_tokens: How many tokens at the start are never dropped.
         fills: Whether a dropped token becomes a fixed vector, and not zeros.
-        shortens: Whether dropped tokens leave the sequence. Compiled code needs fixed shapes, and zeroes them.
-        is_removal_due: Whether it has left the tokens of this pass for the first block's hook to remove.
     """
 
     level: Tensor
@@ -42,8 +40,6 @@ class LevelDropout(nn.Module):
     dim = -1
     prefix_tokens = 0
     fills = False
-    shortens = False
-    is_removal_due = False
 
     def __init__(self, kind: str, rate: float, bounds: tuple[float, float] = (0.0, 1.0), *, steered: bool) -> None:
         super().__init__()
@@ -89,9 +85,6 @@ class LevelDropout(nn.Module):
     def _drop(self, x: Tensor) -> Tensor:
         if not torch.compiler.is_compiling():
             if not (rate := self.rate):
-                return x
-            if self.shortens:
-                self.is_removal_due = True
                 return x
             if KINDS[self.kind].mask_shape is tuple:
                 return drop_elements(x, rate)

@@ -53,7 +53,7 @@ def patch_model(
         raise DropAutError("This model is already patched. To patch it differently, start from export_plain(model).")
     _check_unwrapped(model)
     if settings.skip_tokens:
-        skipping.plan_for(model, settings.skip_tokens)  # which refuses a model before anything is changed
+        skipping.config_for(model, settings.skip_tokens)  # which refuses a model before anything is changed
     is_discovered = example_inputs is not None and table_sites(model) is None
     sites = discover_sites(model, example_inputs) if is_discovered else required_sites(model)
     select(sites, settings.sites)
@@ -73,20 +73,20 @@ def patch_model(
     if isinstance(model, PreTrainedModel):
         become_patched(model, _record(settings, discovered=is_discovered).describing(model, sites))
     install(model, sites, settings)
-    if settings.skip_tokens or skipping.networks_of(model):
+    if settings.skip_tokens or skipping.scorers_of(model):
         add_skipping(model, settings.skip_tokens)
     watch_heads()
     return model
 
 
-def add_skipping(model: nn.Module, skip_tokens: bool | float) -> skipping.SkipNetworks:
-    """Give a stock, patched or PEFT model token-skipping networks that are saved with it, unless it has some."""
-    networks = skipping.networks_of(model) or skipping.attach(model, skipping.plan_for(model, skip_tokens))
+def add_skipping(model: nn.Module, skip_tokens: bool | float) -> skipping.TokenScorers:
+    """Give a stock, patched or PEFT model token scorers that are saved with it, unless it has some."""
+    scorers = skipping.scorers_of(model) or skipping.attach(model, skipping.config_for(model, skip_tokens))
     classifier = next((module for module in model.modules() if isinstance(module, PreTrainedModel)), None)
     if classifier is not None:
-        become_patched(classifier, replace(read_record(classifier.config), skipping=networks.plan))
+        become_patched(classifier, replace(read_record(classifier.config), skipping=scorers.skip_config))
     save_sites_with_active_adapter(model)
-    return skipping.networks_of(model) or networks  # an adapter has a copy of its own
+    return skipping.scorers_of(model) or scorers  # an adapter has a copy of its own
 
 
 def patch_config(config: Config, settings: DropAutConfig | None = None, **options: Any) -> Config:
