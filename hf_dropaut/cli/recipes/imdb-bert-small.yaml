@@ -1,16 +1,23 @@
-# A two-block BERT from scratch on IMDb, with its own WordPiece vocabulary. Sized for a laptop.
+# A one-block BERT from scratch on IMDb, with its own WordPiece vocabulary. It takes minutes on one CPU core.
 model_type: bert
 config_overrides:
-  vocab_size: 16000
-  hidden_size: 64
-  num_hidden_layers: 2
-  num_attention_heads: 2
-  intermediate_size: 128
+  vocab_size: 30000
+  hidden_size: 32
+  num_hidden_layers: 1
+  num_attention_heads: 1
+  intermediate_size: 32
+  max_position_embeddings: 1024
   attention_probs_dropout_prob: 0.0
+  initializer_range: 0.003  # so that a rare word's random start weighs little
 dataset_name: stanfordnlp/imdb
 clean_text: true
-max_length: 384
-num_train_epochs: 2
-per_device_train_batch_size: 32
-learning_rate: 1.0e-3
+max_length: 1024
+variant: bottleneck
+reduction_ratio: 4
+kinds: [element=0.1, token=0.5]
+strength: 1  # from the first step: steering would wait for the second epoch
+num_train_epochs: 4
+per_device_train_batch_size: 64
+learning_rate: 2.0e-3
+weight_decay: 0.5
 lr_scheduler_type: linear
