@@ -10,6 +10,7 @@ from .layers import BottleneckDropAut, DropAut, UnitsDropAut
 from .layers.config import DropAutConfig
 from .methods.dropout import Reading
 from .methods.head_start import HeadStart, start_head
+from .onnx import OnnxExport, export_onnx
 from .patching.patch import patch_config, patch_model
 from .saved.load import load
 from .skipping import all_tokens
@@ -27,6 +28,7 @@ __all__ = [
     "DropAutConfig",
     "DropAutError",
     "HeadStart",
+    "OnnxExport",
     "Reading",
     "SkippingFit",
     "Steering",
@@ -36,6 +38,7 @@ __all__ = [
     "calibrate",
     "compare",
     "drop_rates",
+    "export_onnx",
     "export_plain",
     "fit_scale_vectors",
     "fit_skipping",

@@ -15,7 +15,7 @@ from hf_dropaut.layers import all_layers, kinds
 from hf_dropaut.sites import table
 from zoo import batch_of, build, logits
 
-DOWNWARDS = "cli comparison trainers methods inference heads saved patching sites skipping layers".split()  # noqa: SIM905
+DOWNWARDS = "cli comparison trainers methods onnx inference heads saved patching sites skipping layers".split()  # noqa: SIM905
 TOP_OF_SKIPPING = ("method.py", "calls.py", "fit.py")  # these count as methods
 
 
@@ -36,9 +36,7 @@ def test_imports_point_down(part):
 
 
 def test_importing_the_package_loads_no_optional_library():
-    names = (
-        "{'datasets', 'timm', 'matplotlib', 'sklearn', 'evaluate', 'peft', 'trl', 'lightning', 'sentence_transformers'}"
-    )
+    names = "{'datasets', 'timm', 'matplotlib', 'sklearn', 'evaluate', 'peft', 'trl', 'lightning', 'sentence_transformers', 'onnxruntime'}"
     assert python("-c", f"import sys, hf_dropaut; print(sorted({names} & sys.modules.keys()))").stdout.strip() == "[]"
 
 

@@ -28,14 +28,23 @@ Reader = Callable[[Any], Tensor]  # from a batch to its logits
 
 
 class Trial:
-    """All processes' rows count, up to `most_rows`: a loader pads its last batches with repeats. Use it in eval mode.
+    """Use it in eval mode. Unless it `is_local`, all processes' rows count, up to `most_rows`: a loader adds repeats.
 
     Attributes:
         batches: This process's, with any that `add_rare_classes` has found.
         lengths: Each row's number of tokens, if the model has the loop.
     """
 
-    def __init__(self, model: nn.Module, batches: Sequence[Any], read: Reader, most_rows: int | None = None) -> None:
+    def __init__(
+        self,
+        model: nn.Module,
+        batches: Sequence[Any],
+        read: Reader,
+        most_rows: int | None = None,
+        *,
+        is_local: bool = False,
+    ) -> None:
+        self._gathered: Callable[[Any], list[Any]] = (lambda own: [own]) if is_local else processes.gathered
         self._model = model
         self._read = read
         self._most_rows = most_rows
@@ -43,10 +52,10 @@ class Trial:
         self.batches = list(batches)
         passes: list[list[Slots]] = []
         full = self.joined(self._outputs(self.batches, KeepRates(), passes))
-        lengths = _of_all_processes([blocks[0].lengths[:, 0].cpu() for blocks in passes] or [torch.zeros(0)])
+        lengths = self._of_all([blocks[0].lengths[:, 0].cpu() for blocks in passes] or [torch.zeros(0)])
         self.lengths: list[int] = lengths[: len(full)].tolist()
         own = [split_labels(batch)[1] for batch in batches]
-        has_labels = all(processes.gathered(all(isinstance(part, Tensor) for part in own)))
+        has_labels = all(self._gathered(all(isinstance(part, Tensor) for part in own)))
         labels = self.joined([part.cpu() for part in own]) if has_labels else None
         self.guard = Guard(Answers.of(model, full, labels), full, len(full), labels)
 
@@ -72,7 +81,7 @@ class Trial:
                 lacking -= members[is_wanted].sum(0)
             if not (lacking > 0).any():
                 break
-        self.guard = replace(guard, full=torch.cat([guard.full, _of_all_processes([guard.full[:0], *found])]))
+        self.guard = replace(guard, full=torch.cat([guard.full, self._of_all([guard.full[:0], *found])]))
 
     def judge(self, rates: KeepRates) -> Judgement:
         if not rates.skips:
@@ -98,8 +107,13 @@ class Trial:
 
     def joined(self, outputs: Sequence[Tensor]) -> Tensor:
         """A tensor for each of `batches` as one, with those of the other processes."""
-        sample = _of_all_processes(outputs[: self._sampled])[: self._most_rows]
-        return torch.cat([sample, _of_all_processes([sample[:0], *outputs[self._sampled :]])])
+        sample = self._of_all(outputs[: self._sampled])[: self._most_rows]
+        return torch.cat([sample, self._of_all([sample[:0], *outputs[self._sampled :]])])
+
+    def _of_all(self, own: Sequence[Tensor]) -> Tensor:
+        """The processes' batches as one, in the order in which a loader dealt them."""
+        rounds = itertools.zip_longest(*self._gathered(own))
+        return torch.cat([batch for batches in rounds for batch in batches if batch is not None])
 
     @torch.no_grad()
     def _outputs(
@@ -139,9 +153,3 @@ def _fingerprints(batch: Any) -> list[float]:
     flat = [part.reshape(len(part), -1).cpu().double() for part in parts if part.shape[:1] == (count_rows(batch),)]
     sums = [(part * torch.arange(2, part.shape[1] + 2).double().sqrt()).sum(1) for part in flat]
     return torch.stack(sums).sum(0).round(decimals=5).tolist()
-
-
-def _of_all_processes(own: Sequence[Tensor]) -> Tensor:
-    """Their batches as one, in the order in which a loader dealt them."""
-    rounds = itertools.zip_longest(*processes.gathered(own))
-    return torch.cat([batch for batches in rounds for batch in batches if batch is not None])
