@@ -123,3 +123,15 @@ def test_a_replaced_forward_gives_the_same_samples(replace_forward):
     with seeded(0):
         assert torch.equal(hd.mc_predict(model, x).probabilities, expected)
     assert not model[0].training
+
+
+def test_all_tokens_also_rules_the_samples():
+    model = build("bert", initializer_range=0.3, max_position_embeddings=100).eval()
+    batch = {"input_ids": torch.randint(5, 20, (8, 100))}
+    with seeded(0):
+        whole = hd.mc_predict(model, batch, samples=2).probabilities
+    hd.fit_skipping(model, [batch], skip_tokens=0.2)
+    with seeded(0):
+        assert not torch.equal(hd.mc_predict(model, batch, samples=2).probabilities, whole)
+    with seeded(0), hd.all_tokens(model):
+        torch.testing.assert_close(hd.mc_predict(model, batch, samples=2).probabilities, whole)

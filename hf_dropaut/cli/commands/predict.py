@@ -20,7 +20,7 @@ from hf_dropaut.inference.conformal import threshold_for
 from hf_dropaut.saved.checksum import file_hash
 from hf_dropaut.saved.files import fetch
 from hf_dropaut.saved.learned import LEARNED_FILE
-from hf_dropaut.skipping import all_tokens, networks_of
+from hf_dropaut.skipping import all_tokens, scorers_of
 
 from ..data.cells import image_source, is_blank
 from ..data.formats import TABLE_SUFFIXES
@@ -114,8 +114,8 @@ class _Predictor:
         self._samples = args.samples
         self._mean = args.mean or "arithmetic"
         self._reads_all_tokens = args.all_tokens
-        networks = networks_of(self._model)
-        self._skips = networks is not None and networks.skips
+        scorers = scorers_of(self._model)
+        self._skips = scorers is not None and scorers.skips
         _refuse_ignored(Job(args, self.task, self.is_image, skips_tokens=self._skips))
         self._threshold = None if args.coverage is None else self._threshold_for(args.model, args.coverage)
         self._gives_deviation = self.task is regression.TASK and args.samples is not None
