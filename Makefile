@@ -13,8 +13,10 @@ test: $(VENV)/.installed-dev
 test-gpu: $(VENV)/.installed-dev
 	$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("make test-gpu needs a CUDA device.")'
 	$(BIN)/python -m pytest tests/test_devices.py tests/trainers/test_steer_trainer.py
-	$(BIN)/python scripts/benchmark_layers.py
-	$(BIN)/python scripts/benchmark_speed.py --layers 12 --width 768 --words 32000 --batch_size 32 --tokens 128 --bf16
+	$(BIN)/python benchmarks/variants/time_steps.py --device cuda
+	$(BIN)/python -m benchmarks.skipping.compiled
+	$(BIN)/python -m benchmarks.layers.run
+	$(BIN)/python -m benchmarks.steering-cost.run --layers 12 --width 768 --words 32000 --batch_size 32 --tokens 128 --bf16
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

@@ -1,6 +1,6 @@
 """The time and peak memory of models that skip tokens, over those of the stock model with SDPA and dynamic padding.
 
-Both take turns, batch by batch. A time does not depend on what the networks have learned, so none is trained first.
+Both take turns, batch by batch. A time does not depend on what the token scorers have learned, so none is trained first.
 Run it on an otherwise idle machine.
 """
 
@@ -19,9 +19,9 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from benchmarks.skipping.tasks import TASKS, Batch, Data, Task, new_model, train, train_skipping
+from benchmarks.timing import Pause, print_row, ratios, taking_turns
 from hf_dropaut.patching.patch import add_skipping
-from skipping_tasks import TASKS, Batch, Data, Task, new_model, train, train_skipping
-from timing import Pause, print_row, ratios, taking_turns
 
 BASE_TASKS = {
     "bert-base": replace(TASKS["imdb-bert"], size=512),
@@ -47,11 +47,11 @@ class PeakMemory(TorchDispatchMode):
 
 
 def skipping_copy(model: nn.Module, share: float | None) -> nn.Module:
-    """With the setting of the default, or with the one that a default which was lowered to `share` has."""
+    """With the default's keep rates, or with those that a default which was lowered to `share` has."""
     model = copy.deepcopy(model)
-    networks = add_skipping(model, True)
-    networks.weight.normal_()
-    networks.use(networks.plan.setting(share or networks.plan.share, []))
+    scorers = add_skipping(model, True)
+    scorers.weight.normal_()
+    scorers.use(scorers.skip_config.rates(share or scorers.skip_config.share, []))
     return model
 
 
@@ -63,7 +63,7 @@ def serve(model: nn.Module, batches: list[Batch], pause: Pause) -> None:
 
 
 def time_serving(name: str, task: Task, data: Data, args: argparse.Namespace) -> None:
-    stock = new_model(task, 0).to(torch.bfloat16).eval()
+    stock = new_model(task, 0).to(torch.bfloat16 if task.bf16 else torch.float32).eval()
     models = [stock, *(skipping_copy(stock, share) for share in args.shares)]
     for size in args.batch_sizes or [1, 32]:
         batches = list(data.batches(data.test[: args.batches * size], size))
@@ -73,7 +73,7 @@ def time_serving(name: str, task: Task, data: Data, args: argparse.Namespace) ->
 
 
 def training_jobs(task: Task, data: Data) -> Iterator[Any]:
-    """A stock run, one that keeps its networks, and one that ends stock."""
+    """A stock run, one that keeps its scorers, and one that ends stock."""
     batches = list(itertools.islice(data.training_batches(0), task.steps))
     held_out = list(data.batches(data.validation[: len(batches) * task.batch_size // 20 + task.batch_size]))
     stock = new_model(task, 0)
@@ -106,6 +106,7 @@ def main() -> None:
     parser.add_argument("measure", choices=measures)
     parser.add_argument("tasks", nargs="+", choices=tasks)
     parser.add_argument("--data", type=Path, required=True, help="a folder with a subfolder for each data set")
+    parser.add_argument("--bf16", action="store_true", help="for a device that has those instructions")
     parser.add_argument("--shares", nargs="+", type=float, default=[None], help="to serve with, not the default")
     parser.add_argument("--batch_sizes", nargs="+", type=int, help="1 and 32 to serve, and the task's own to train")
     parser.add_argument("--batches", type=int, default=4, help="to serve")
@@ -114,7 +115,8 @@ def main() -> None:
     args = parser.parse_args()
     torch.set_flush_denormal(True)
     for name in args.tasks:
-        measures[args.measure](name, tasks[name], Data(tasks[name], args.data), args)
+        task = replace(tasks[name], bf16=args.bf16)
+        measures[args.measure](name, task, Data(task, args.data), args)
 
 
 if __name__ == "__main__":

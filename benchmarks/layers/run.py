@@ -13,8 +13,8 @@ import torch
 from torch import Tensor, nn
 
 import hf_dropaut as hd
+from benchmarks.timing import DEVICE, print_row, ratios, seconds
 from hf_dropaut.layers import build_layer
-from timing import DEVICE, print_row, ratios, seconds
 
 VARIANTS = ("level", "dropaut", "bottleneck", "units")
 ROUNDS = 21

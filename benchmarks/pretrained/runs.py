@@ -14,11 +14,11 @@ import transformers as tf
 from torch import Tensor, nn
 
 import hf_dropaut as hd
-from pretrained_scores import best_temperature, calibration_error, log_loss, predict, score
-from pretrained_tasks import ANSWERS, IMAGES, PYTHIA, TASKS, VALUES, Prepared, Task, prepare
+from benchmarks.pretrained.scores import best_temperature, calibration_error, log_loss, predict, score
+from benchmarks.pretrained.tasks import ANSWERS, IMAGES, PYTHIA, TASKS, VALUES, Prepared, Task, prepare
 
 Figures = dict[str, float]
-FOLDER = Path(__file__).parent.parent / "benchmarks" / "pretrained"
+FOLDER = Path(__file__).parent
 SEEDS = (31, 32, 33)
 
 

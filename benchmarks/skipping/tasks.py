@@ -17,7 +17,8 @@ from torch import Tensor, nn
 from torch.nn.functional import interpolate
 
 import hf_dropaut as hd
-from timing import DEVICE
+from benchmarks.timing import DEVICE
+from hf_dropaut.skipping.families import backbones_in, family_of
 
 Batch = dict[str, Tensor]
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
@@ -27,7 +28,7 @@ VALIDATION_ROWS, TEST_ROWS = 500, 4000
 
 @dataclass(frozen=True)
 class Task:
-    """One fine-tune. `size` is the limit on tokens, or an image's side."""
+    """One fine-tune. `size` is the limit on tokens, or an image's side. With `blocks`, only the first so many stay."""
 
     data: str
     model: str
@@ -36,6 +37,8 @@ class Task:
     batch_size: int
     learning_rate: float
     steps: int = 600
+    blocks: int | None = None
+    bf16: bool = False
 
     @property
     def has_images(self) -> bool:
@@ -63,6 +66,9 @@ def new_model(task: Task, seed: int) -> nn.Module:
     model = auto.from_pretrained(task.model, config=config, ignore_mismatched_sizes=True)
     if hasattr(model, "timm_model"):
         model.timm_model.set_input_size((task.size, task.size))  # resamples the positions
+    if task.blocks:
+        (backbone,) = backbones_in(model)
+        del backbone.get_submodule(family_of(backbone).blocks)[task.blocks :]
     return model.to(DEVICE)
 
 
@@ -124,8 +130,8 @@ def _on_device(values: Tensor) -> Tensor:
     return values.to(DEVICE, non_blocking=True)
 
 
-def in_bf16() -> torch.autocast:
-    return torch.autocast(DEVICE.type, torch.bfloat16)
+def precision_of(task: Task) -> torch.autocast:
+    return torch.autocast(DEVICE.type, torch.bfloat16, enabled=task.bf16)
 
 
 def train(model: nn.Module, task: Task, batches: Iterator[Batch], after_step: Callable[[Tensor], Any]) -> None:
@@ -134,7 +140,7 @@ def train(model: nn.Module, task: Task, batches: Iterator[Batch], after_step: Ca
     schedule = tf.get_linear_schedule_with_warmup(optimizer, task.steps // 10, task.steps)
     model.train()
     for _ in range(task.steps):
-        with in_bf16():
+        with precision_of(task):
             loss = model(**next(batches)).loss
         loss.backward()
         nn.utils.clip_grad_norm_(model.parameters(), 1.0)
@@ -159,7 +165,7 @@ def train_skipping(
         hd.patch_model(model, skip_tokens=share)
 
     def held_out_loss(model: nn.Module, batch: Batch) -> Tensor:
-        with in_bf16():
+        with precision_of(task):
             return model(**batch).loss
 
     def after_step(loss: Tensor) -> None:
@@ -173,10 +179,10 @@ def train_skipping(
 
 
 @torch.no_grad()
-def predict(model: nn.Module, batches: Iterator[Batch]) -> tuple[Tensor, Tensor]:
+def predict(model: nn.Module, task: Task, batches: Iterator[Batch]) -> tuple[Tensor, Tensor]:
     """Return the logits and the labels."""
     model.eval()
-    with in_bf16():
+    with precision_of(task):
         pairs = [(model(**batch).logits.float(), batch["labels"]) for batch in batches]
     logits, labels = zip(*pairs, strict=True)
     return torch.cat(logits), torch.cat(labels)

@@ -22,7 +22,7 @@ from torch import nn
 from torch.profiler import ProfilerActivity, profile
 
 import hf_dropaut as hd
-from timing import DEVICE, Pause, print_row, ratios, taking_turns
+from benchmarks.timing import DEVICE, Pause, print_row, ratios, taking_turns
 
 Row = dict[str, Any]
 # Each case's strength, which is held. At 0 the run is one pass long, so the rule is idle as for a pretrained model.

@@ -5,10 +5,10 @@ from contextlib import suppress
 from pathlib import Path
 from statistics import fmean, stdev
 
+from benchmarks.pretrained.rivals import RIVAL_TASKS, Pairs, at_convergence, at_equal_time, on_every_seed
+from benchmarks.pretrained.runs import MissingRunError, Table, Trial
+from benchmarks.pretrained.tasks import ANSWERS, TASKS
 from hf_dropaut.comparison import Difference
-from pretrained_rivals import RIVAL_TASKS, Pairs, at_convergence, at_equal_time, on_every_seed
-from pretrained_runs import MissingRunError, Table, Trial
-from pretrained_tasks import ANSWERS, TASKS
 
 STOCK, STEERED = 0, 1  # the sides of a pair
 

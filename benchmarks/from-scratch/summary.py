@@ -7,15 +7,15 @@ from statistics import fmean, stdev
 
 from matplotlib.axes import Axes
 
+from benchmarks.pretrained.tables import interval, print_pretrained_tables, print_table
 from hf_dropaut.cli.comparison.methods import DEFAULT, GRID, STRENGTHS
 from hf_dropaut.cli.comparison.summary import MethodSummary, summarise
 from hf_dropaut.cli.comparison.table import read_runs
 from hf_dropaut.cli.reporting.plots import figure_axes
 from hf_dropaut.cli.tasks import task_named
 from hf_dropaut.comparison import Difference
-from pretrained_tables import interval, print_pretrained_tables, print_table
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 IMAGES = ("mlp-noisy", "mlp-narrow", "vit", "vit-long", "cnn")
 CLASSIFIERS = (*IMAGES, "bert")
 LANGUAGE_MODEL = "lm"

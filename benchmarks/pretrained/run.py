@@ -11,9 +11,9 @@ from pathlib import Path
 import torch
 import transformers as tf
 
-from pretrained_rivals import RIVAL_TASKS, at_convergence, at_equal_time, on_every_seed
-from pretrained_runs import FOLDER, Figures, MissingRunError, Table, Trial, train_and_score
-from pretrained_tasks import TASKS
+from benchmarks.pretrained.rivals import RIVAL_TASKS, at_convergence, at_equal_time, on_every_seed
+from benchmarks.pretrained.runs import FOLDER, Figures, MissingRunError, Table, Trial, train_and_score
+from benchmarks.pretrained.tasks import TASKS
 
 
 def main() -> None:

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from pretrained_runs import SEEDS, Figures, Trial
-from pretrained_tasks import IMAGES, TASKS
+from benchmarks.pretrained.runs import SEEDS, Figures, Trial
+from benchmarks.pretrained.tasks import IMAGES, TASKS
 
 Train = Callable[[Trial], Figures]
 Pairs = list[tuple[Figures, Figures]]  # for each seed, the stock run and the steered one

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
-from pretrained_tasks import ANSWERS, IGNORED, TAGS, VALUES, Prepared, Row
+from benchmarks.pretrained.tasks import ANSWERS, IGNORED, TAGS, VALUES, Prepared, Row
 
 BINS = 15
 OUTSIDE = 0  # the tag "O". Each type of entity then has an odd tag that begins it, and the next one inside it.

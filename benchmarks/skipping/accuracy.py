@@ -1,4 +1,4 @@
-"""The accuracy of models that skip tokens, against stock runs and rivals. `time_skipping.py` gives their times.
+"""The accuracy of models that skip tokens, against stock runs and rivals. `times.py` gives their times.
 
 Each finished run is added to a CSV file, and each trained model is kept in `--weights`, so the same command resumes.
 A run is named TASK:METHOD:SEED. The methods are:
@@ -11,6 +11,7 @@ A run is named TASK:METHOD:SEED. The methods are:
     attended=0.5     "skip=0.5" with the most attended tokens; "fit-attended=0.5" likewise
     steps=400        a shorter stock run
     size=128         a stock run on shorter texts or smaller images
+    blocks=3         a stock run of the model's first blocks
     patch-drop=0.3   a stock run with timm's patch dropout
 """
 
@@ -27,10 +28,10 @@ from timm.layers import PatchDropout
 from torch import nn
 
 import hf_dropaut as hd
-from skipping_rivals import choose_at_random, choose_the_most_attended, use_the_best_way
-from skipping_tasks import TASKS, Data, Task, in_bf16, new_model, predict, train, train_skipping
+from benchmarks.skipping.rivals import choose_at_random, choose_the_most_attended, use_the_best_way
+from benchmarks.skipping.tasks import TASKS, Data, Task, new_model, precision_of, predict, train, train_skipping
 
-FOLDER = Path(__file__).parent.parent / "benchmarks" / "skipping"
+FOLDER = Path(__file__).parent
 KEY = ("task", "method", "seed")
 COLUMNS = (*KEY, "rows", "accuracy", "on_all_tokens", "skipped", "skipped_in_training", "agreement", "way")
 CHOOSERS = {"random": choose_at_random, "attended": choose_the_most_attended}
@@ -52,29 +53,29 @@ def stock_run(task: Task, data: Data, seed: int, weights: Path, patch_drop: floa
 def skipping_run(model: nn.Module, data: Data, seed: int, share: bool | float, *, keeps: bool) -> Figures:
     held_out = list(data.batches(data.validation))
     result = train_skipping(model, data.task, data.training_batches(seed), held_out, share, keeps_networks=keeps)
-    return {"skipped": result.skipped, "skipped_in_training": result.skipped_in_training}
+    return {"skipped": result.skipped, "skipped_in_training": result.skipped_in_training, "way": result.way}
 
 
 def fitted_run(model: nn.Module, data: Data, share: bool | float, *, is_rival: bool) -> Figures:
     batches = list(data.batches(data.validation, 20))
-    with in_bf16():
+    with precision_of(data.task):
         fit = hd.fit_skipping(model, batches, share)
         if is_rival:
-            best = use_the_best_way(model, batches)
-            fit = replace(fit, agreement=best.agreement, way=best.setting.way)
+            way, agreement = use_the_best_way(model, batches)
+            fit = replace(fit, agreement=agreement, way=way)
     return {"skipped": fit.skipped, "agreement": fit.agreement, "way": fit.way}
 
 
 def accuracy(model: nn.Module, data: Data, rows: list[Any]) -> float:
     by_length = sorted(rows, key=lambda row: len(row.get("text", "")))  # which saves padding
-    logits, labels = predict(model, data.batches(by_length, 50))
+    logits, labels = predict(model, data.task, data.batches(by_length, 50))
     return 100 * float((logits.argmax(1) == labels).double().mean())
 
 
 def measure(name: str, method: str, seed: int, args: argparse.Namespace) -> Figures:
     kind, _, value = method.partition("=")
-    changes: dict[str, Any] = {kind: int(value)} if kind in ("steps", "size") else {}
-    task = replace(TASKS[name], **changes)
+    changes: dict[str, Any] = {kind: int(value)} if kind in ("steps", "size", "blocks") else {}
+    task = replace(TASKS[name], bf16=args.bf16, **changes)
     data = Data(task, args.data, tuning=args.tune)
     share = float(value) if value else True
     figures: Figures = {}
@@ -102,11 +103,12 @@ def main() -> None:
     parser.add_argument("runs", nargs="+", help=f"TASK:METHOD:SEED, with a task of {', '.join(TASKS)}")
     parser.add_argument("--data", type=Path, required=True, help="a folder with a subfolder for each data set")
     parser.add_argument("--weights", type=Path, required=True, help="a folder for the stock runs' weights")
+    parser.add_argument("--bf16", action="store_true", help="for a device that has those instructions")
     parser.add_argument("--tune", action="store_true", help="score rows that are held out of the training set")
     parser.add_argument("--output_dir", type=Path, default=FOLDER)
     args = parser.parse_args()
     torch.set_flush_denormal(True)
-    table = args.output_dir / ("tuning.csv" if args.tune else "runs.csv")
+    table = args.output_dir / ("tuning.csv" if args.tune else "runs.csv" if args.bf16 else "runs-fp32.csv")
     for folder in (args.output_dir, args.weights):
         folder.mkdir(parents=True, exist_ok=True)
     for run in args.runs:
