@@ -180,7 +180,7 @@ def _eval_results(
         scores = unseen
         stock = results.get("test_unseen_all_tokens")
         rows = f"{rows}, less {scored['examples']['test'] - unseen['examples']:,} that are also training rows"
-    by_suffix = {"": scores}
+    by_suffix: dict[str, Any] = {"": scores}
     if "test_all_tokens" in results:
         by_suffix = {", with no token skipped": stock, ", with token skipping": scores}
     dataset = scored.get("test_dataset", scored["dataset"])
