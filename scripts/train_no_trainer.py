@@ -14,12 +14,12 @@ import datasets
 import evaluate
 import torch
 import transformers as tf
+from accelerate import Accelerator
 from accelerate.utils import DistributedDataParallelKwargs, broadcast_object_list, set_seed
 from torch.utils.data import DataLoader
 from tqdm.auto import tqdm
 
 import hf_dropaut as hd
-from accelerate import Accelerator
 
 
 class Accuracy(evaluate.Metric):

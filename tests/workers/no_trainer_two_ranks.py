@@ -5,9 +5,8 @@ import runpy
 import sys
 from pathlib import Path
 
-from torch import distributed
-
 from accelerate import Accelerator
+from torch import distributed
 
 script, jobs = sys.argv[1:]
 Accelerator.end_training = Accelerator.wait_for_everyone  # the next job needs the process group

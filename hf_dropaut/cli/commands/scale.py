@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from accelerate import PartialState
 from transformers import AutoConfig
 
-from accelerate import PartialState
 from hf_dropaut.errors import DropAutError
 from hf_dropaut.inference import Calibration
 from hf_dropaut.methods.temperature import Temperature

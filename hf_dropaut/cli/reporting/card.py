@@ -16,7 +16,7 @@ from hf_dropaut.patching.configs import PatchedConfig, read_record
 from hf_dropaut.patching.hub_card import INSTALL
 from hf_dropaut.patching.networks.base import PaperModel
 from hf_dropaut.sites.resolve import TIMM_WRAPPER
-from hf_dropaut.skipping import networks_of
+from hf_dropaut.skipping import scorers_of
 
 from ..tasks import Task
 from .rates import by_kind, range_of
@@ -155,8 +155,8 @@ def build_card(
 
 def skipped_share(model: Any, tokens: int = _LONG_INPUT) -> float:
     """The share of its blocks' work that the model skips on an input of that many tokens."""
-    networks = networks_of(model)
-    return networks.plan.skipped(networks.setting, [tokens]) if networks is not None and networks.skips else 0.0
+    scorers = scorers_of(model)
+    return scorers.skip_config.skipped(scorers.rates, [tokens]) if scorers is not None and scorers.skips else 0.0
 
 
 def _describe_tokenizer(tokenizer: Any) -> str:

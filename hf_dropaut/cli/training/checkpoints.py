@@ -10,10 +10,10 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+from accelerate import Accelerator
 from accelerate.utils import load
 from safetensors.torch import load_file, save_file
 
-from accelerate import Accelerator
 from hf_dropaut.errors import DropAutError
 from hf_dropaut.methods.states import Tensors, save_tensors
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from accelerate import Accelerator
+
 from hf_dropaut.methods import METHODS, Result
 
 from ..data.report import rows_of

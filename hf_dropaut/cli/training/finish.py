@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from accelerate import PartialState
 from torch import distributed, nn
 
-from accelerate import PartialState
 from hf_dropaut.inference import Calibration, calibrate, fit_scale_vectors, unit_statistics
 from hf_dropaut.inference.scale import TRAINING_ROWS
 from hf_dropaut.inference.scale_sites import scale_layers

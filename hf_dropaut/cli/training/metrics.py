@@ -3,10 +3,10 @@
 from collections.abc import Iterable
 
 import numpy as np
+from accelerate import PartialState
 from accelerate.utils import gather_object
 from torch import Tensor, nn
 
-from accelerate import PartialState
 from hf_dropaut.batches import held_out_pass
 
 from ..data.batching import Examples, ordered_batches

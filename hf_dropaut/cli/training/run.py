@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 import yaml
+from accelerate import Accelerator
 from torch import nn
 
-from accelerate import Accelerator
 from hf_dropaut.errors import DropAutError
 from hf_dropaut.saved.checksum import weights_checksum
 from hf_dropaut.steering import Steering

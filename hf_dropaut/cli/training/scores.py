@@ -7,17 +7,17 @@ from typing import Any
 
 import numpy as np
 import torch
+from accelerate import PartialState
 from accelerate.utils import set_seed
 from torch import Tensor, nn
 
-from accelerate import PartialState
 from hf_dropaut.batches import held_out_pass
 from hf_dropaut.inference import drop_rates
 from hf_dropaut.inference.conformal import thresholds
 from hf_dropaut.inference.objectives import Head
 from hf_dropaut.inference.scale import uniform_scaling
 from hf_dropaut.layers import named_layers
-from hf_dropaut.skipping import all_tokens, networks_of
+from hf_dropaut.skipping import all_tokens, scorers_of
 
 from ..data.batching import Batch, load_batches, ordered_batches, spread_batch
 from ..data.splits import stratified_order
@@ -51,7 +51,7 @@ def final_scores(model: nn.Module, data: Data, in_train: np.ndarray, settings: T
     results["test_uniform"] = task.summarise(uniform_rows)
     if in_train.any():
         results["test_unseen"] = unseen(rows)
-    if (networks := networks_of(model)) is not None and networks.skips:
+    if (scorers := scorers_of(model)) is not None and scorers.skips:
         with all_tokens(model):
             stock_rows = measure(model, data.test, size, task, stage=f"{_TEST} with no token skipped")
         results["test_all_tokens"] = task.summarise(stock_rows)
