@@ -13,6 +13,7 @@ from ...heads.sample import Batch
 from .loss_check import require_loss_of_logits
 from .temperature import MAX_LOGITS, Predictions
 
+_ENOUGH_ROWS = 256
 _ONE_HOT = "the labels are one-hot, which could mean a softmax or sigmoids, so give each row's class as a number"
 _NOT_LOGITS = "the model's outputs look like estimates of the labels, as in a regression, and not like logits"
 
@@ -68,9 +69,14 @@ class _EvenSample:
     def add(self, part: Predictions) -> None:
         self.parts.append(part.every(self._stride, start=-self.rows_seen % self._stride))
         self.rows_seen += part.rows
-        while self._stride < self.rows_seen and sum(kept.logits.numel() for kept in self.parts) > self._limit:
+        while self._stride < self.rows_seen and self._is_full():
             self.parts = [Predictions.joined(self.parts).every(2)]
             self._stride *= 2
+
+    def _is_full(self) -> bool:
+        """An eighth of the limit will do once that holds enough rows."""
+        limit = self._limit // 8 if self.rows_seen // self._stride > _ENOUGH_ROWS else self._limit
+        return sum(kept.logits.numel() for kept in self.parts) > limit
 
 
 def _answers(logits: Tensor, labels: Tensor) -> Tensor:
