@@ -6,19 +6,17 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from tempfile import TemporaryDirectory
 from types import SimpleNamespace
-from typing import TYPE_CHECKING
 
 import torch
+import transformers
 from torch.utils.weak import WeakIdKeyDictionary
+from transformers.utils import hf_api
 
 from ..errors import DropAutError
 from ..trainers.attributes import replaced
 from .shared import attributes_copied, helpers_of
 
-if TYPE_CHECKING:
-    from transformers import Trainer
-
-MakeTrainer = Callable[[int], "Trainer"]
+MakeTrainer = Callable[[int], "transformers.Trainer"]
 _LARGE = 1_000_000  # parameters
 
 
@@ -26,9 +24,7 @@ class TrainerSource:
     """Calls `make_trainer`, and refuses a trainer that would make the comparison unfair."""
 
     def __init__(self, make_trainer: MakeTrainer) -> None:
-        from transformers import Trainer
-
-        if isinstance(make_trainer, Trainer | torch.nn.Module) or not callable(make_trainer):
+        if isinstance(make_trainer, transformers.Trainer | torch.nn.Module) or not callable(make_trainer):
             raise DropAutError(
                 f"compare takes a function, not a {type(make_trainer).__name__}: make_trainer(seed) builds a new model "
                 "and a Trainer for it."
@@ -40,14 +36,11 @@ class TrainerSource:
         self._first_helpers: WeakIdKeyDictionary | None = None
 
     @contextmanager
-    def trainer(self, seed: int) -> Iterator["Trainer"]:
+    def trainer(self, seed: int) -> Iterator["transformers.Trainer"]:
         """A new trainer. It writes only to a temporary folder, and reports to no tracker and no Hub."""
-        from transformers import set_seed
-        from transformers.utils import hf_api
-
         if self._last_size > _LARGE:
             gc.collect()  # a trainer holds cycles, and the last run's model must leave the device first
-        set_seed(seed)  # a new head draws its weights before Trainer sets the seed
+        transformers.set_seed(seed)  # a new head draws its weights before Trainer sets the seed
         # With push_to_hub=True, a trainer creates its repository as it is built.
         with replaced(hf_api(), "create_repo", lambda repo_id, **_: SimpleNamespace(repo_id=None)):
             trainer = self._make_trainer(seed)
@@ -68,7 +61,7 @@ class TrainerSource:
             self._protect_shared_helpers(trainer, undo)
             yield trainer
 
-    def _protect_shared_helpers(self, trainer: "Trainer", undo: ExitStack) -> None:
+    def _protect_shared_helpers(self, trainer: "transformers.Trainer", undo: ExitStack) -> None:
         """A helper is shared if the first trainer had it too. Any of the first trainer's own may be."""
         helpers = helpers_of(trainer)
         if self._first_helpers is None:
@@ -82,10 +75,8 @@ class TrainerSource:
                 if helper in self._first_helpers:
                     undo.enter_context(attributes_copied(helper, trainer))
 
-    def _check(self, trainer: "Trainer", seed: int) -> None:
-        from transformers import Trainer
-
-        if not isinstance(trainer, Trainer):
+    def _check(self, trainer: "transformers.Trainer", seed: int) -> None:
+        if not isinstance(trainer, transformers.Trainer):
             raise DropAutError(f"make_trainer returned a {type(trainer).__name__}. Return a Transformers Trainer.")
         if trainer.args.world_size > 1:
             raise DropAutError("compare runs in one process. Start it with `python`, not with a distributed launcher.")

@@ -6,7 +6,7 @@ from argparse import Namespace
 from collections.abc import Mapping
 from dataclasses import is_dataclass
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,16 +15,13 @@ import transformers
 from .rows import checksum_of_rows
 from .shared import helpers_of
 
-if TYPE_CHECKING:
-    from transformers import Trainer
-
 # What decides where results go, or how they are shown.
 _IDLE_ARGUMENTS = ("output_dir", "run_name", "hub_", "push_to_hub", "report_to", "disable_tqdm", "log_", "logging_dir")
 _LISTED_APART = ("args", "train_dataset", "eval_dataset")
 _DEPTH = 8  # of the containers that hold settings
 
 
-def fingerprint(trainer: "Trainer", test: object) -> dict[str, str]:
+def fingerprint(trainer: transformers.Trainer, test: object) -> dict[str, str]:
     """Return a checksum for each part of the set-up, by the name that a message gives it."""
     from .. import __version__
 

@@ -29,19 +29,12 @@ _LOWER_IS_BETTER = (
 
 @dataclass(frozen=True)
 class MetricChoice:
-    """What the call and the trainer's arguments say about the metric.
+    """What the call and the trainer's arguments say about the metric."""
 
-    Attributes:
-        asked: The call's `metric`.
-        asked_greater: The call's `greater_is_better`.
-        for_best_model: The metric that picks the trainer's best checkpoint, by the name that `compute_metrics` gives.
-        for_best_model_greater: The trainer's `greater_is_better`.
-    """
-
-    asked: str | None = None
-    asked_greater: bool | None = None
-    for_best_model: str | None = None
-    for_best_model_greater: bool | None = None
+    asked: str | None = None  # the call's `metric`
+    asked_greater: bool | None = None  # the call's `greater_is_better`
+    for_best_model: str | None = None  # picks the trainer's best checkpoint, by the name that `compute_metrics` gives
+    for_best_model_greater: bool | None = None  # the trainer's `greater_is_better`
 
     @classmethod
     def of(cls, trainer: "Trainer", asked: str | None, asked_greater: bool | None) -> "MetricChoice":

@@ -17,7 +17,7 @@ from ..trainers.one_line import steer
 from .building import MakeTrainer, TrainerSource
 from .metrics import LOG_LOSS, MetricChoice
 from .rows import check_unseen
-from .scoring import rehearse, score_trainer
+from .scoring import Evaluation, score_trainer
 from .store import ScoredRun
 from .verdict import Change, Verdict, factor_to_show
 
@@ -114,19 +114,16 @@ def _check_test(trainer: "Trainer", test: object, held_out: object, choice: Metr
         "held_out": held_out,
     }
     check_unseen(test, seen)
-    rehearsal = rehearse(trainer, test)
-    if _has_new_columns(rehearsal.dataset, test):
+    rehearsal = Evaluation(trainer, is_rehearsal=True)
+    scores = rehearsal.run(test)
+    prepared_columns = set(getattr(rehearsal.dataset, "column_names", None) or ())
+    if prepared_columns.difference(getattr(test, "column_names", None) or ()):  # TRL's trainers tokenise it themselves
         check_unseen(rehearsal.dataset, seen)
     if rehearsal.lacks_own_metrics:
         return
-    if not rehearsal.scores:
+    if not scores:
         raise DropAutError("The trainer gives neither a metric nor a loss on `test`. Give it the labels.")
-    choice.choose(list(rehearsal.scores))
-
-
-def _has_new_columns(prepared: object, test: object) -> bool:
-    """Whether the trainer has tokenised the test set itself, as TRL's do."""
-    return not set(getattr(prepared, "column_names", None) or ()) <= set(getattr(test, "column_names", None) or ())
+    choice.choose(list(scores))
 
 
 def _order_of_runs(seeds: Sequence[int]) -> Iterator[tuple[int, bool]]:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments, set_seed
 
 from ..trainers.attributes import replaced
-from .scoring import rehearse
+from .scoring import Evaluation
 from .shared import shows_progress
 
 Replay = dict[str, list[float]]  # by the name that a message gives each figure
@@ -102,4 +102,4 @@ def _score_with_noise(trainer: Trainer, test: object) -> dict[str, float]:
 
     set_seed(0)
     with replaced(trainer, "prediction_step", noisy_step):
-        return rehearse(trainer, test).scores
+        return {name: score.value for name, score in Evaluation(trainer, is_rehearsal=True).run(test).items()}

@@ -3,7 +3,6 @@
 import warnings
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
-from dataclasses import dataclass
 from numbers import Real
 from typing import TYPE_CHECKING, Any
 
@@ -28,39 +27,22 @@ Step = tuple[Tensor | None, Any, Any]  # the loss, the logits and the labels
 
 def score_trainer(trainer: "Trainer", test: object) -> dict[str, Estimate]:
     """The trainer's own metrics in its order, then accuracy and log-loss if there are classes, then the loss."""
-    return _Evaluation(trainer, is_rehearsal=False).run(test)
+    return Evaluation(trainer, is_rehearsal=False).run(test)
 
 
-@dataclass(frozen=True)
-class Rehearsal:
-    """The scores of a model that has hardly trained.
+class Evaluation:
+    """One call of `evaluate`. It keeps a few numbers for each row, and logits only for `compute_metrics`.
 
-    Attributes:
-        lacks_own_metrics: Whether `compute_metrics` failed, as a ratio may on such a model's empty answers.
-        dataset: The test set as the trainer has prepared it.
+    A rehearsal scores a model that has hardly trained. `compute_metrics` may then fail, as a ratio of no answers does.
     """
-
-    scores: dict[str, float]
-    lacks_own_metrics: bool
-    dataset: object
-
-
-def rehearse(trainer: "Trainer", test: object) -> Rehearsal:
-    evaluation = _Evaluation(trainer, is_rehearsal=True)
-    scores = {name: score.value for name, score in evaluation.run(test).items()}
-    return Rehearsal(scores, evaluation.has_failed, evaluation.dataset)
-
-
-class _Evaluation:
-    """One call of `evaluate`. It keeps a few numbers for each row, and logits only for `compute_metrics`."""
 
     def __init__(self, trainer: "Trainer", *, is_rehearsal: bool) -> None:
         self.trainer = trainer
         self.is_rehearsal = is_rehearsal
         self.prediction_step = trainer.prediction_step
         self.compute_metrics = trainer.compute_metrics
-        self.has_failed = False
-        self.dataset: object = None
+        self.lacks_own_metrics = False
+        self.dataset: object = None  # the test set as the trainer has prepared it
         self.batch_losses: list[tuple[float, int]] = []  # each with its number of rows
         self.row_figures: list[Tensor] = []
         self.may_have_classes = not _is_language_model(trainer.accelerator.unwrap_model(trainer.model))
@@ -121,7 +103,7 @@ class _Evaluation:
         except Exception:
             if not self.is_rehearsal:
                 raise
-            self.has_failed = True
+            self.lacks_own_metrics = True
             return {}
         self.own = _numbers(result)
         return result

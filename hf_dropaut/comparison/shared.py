@@ -4,7 +4,7 @@ import copy
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from types import FunctionType, MethodType, ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import transformers
 from torch import nn
@@ -13,9 +13,6 @@ from torch.utils.data import DataLoader, Dataset
 from ..errors import DropAutError, brief
 from ..trainers.rows import is_of_datasets
 
-if TYPE_CHECKING:
-    from transformers import Trainer
-
 _CALLABLES = ("data_collator", "compute_loss_func", "compute_metrics", "preprocess_logits_for_metrics")
 
 
@@ -23,7 +20,7 @@ def shows_progress(callback: object) -> bool:
     return type(callback).__name__ in ("PrinterCallback", "ProgressCallback", "NotebookProgressCallback")
 
 
-def helpers_of(trainer: "Trainer") -> list[Any]:
+def helpers_of(trainer: "transformers.Trainer") -> list[Any]:
     """Return the trainer's callbacks, and those of its callables that are objects with attributes."""
     callbacks = [callback for callback in trainer.callback_handler.callbacks if not shows_progress(callback)]
     callables = [getattr(trainer, name) for name in _CALLABLES]
@@ -33,7 +30,7 @@ def helpers_of(trainer: "Trainer") -> list[Any]:
 
 
 @contextmanager
-def attributes_copied(helper: object, trainer: "Trainer") -> Iterator[None]:
+def attributes_copied(helper: object, trainer: "transformers.Trainer") -> Iterator[None]:
     """Let the block work on a deep copy of the helper's attributes, and then give it its own back."""
     own = dict(vars(helper))
     uncopied = {id(value): value for value in _left_uncopied(helper, trainer)}
@@ -51,7 +48,7 @@ def attributes_copied(helper: object, trainer: "Trainer") -> Iterator[None]:
         vars(helper).update(own)
 
 
-def _left_uncopied(helper: object, trainer: "Trainer") -> Sequence[object]:
+def _left_uncopied(helper: object, trainer: "transformers.Trainer") -> Sequence[object]:
     """Return the trainer with its parts, and any model, tokenizer or data that this helper holds."""
     kept = [trainer, trainer.train_dataset, trainer.eval_dataset, trainer.optimizer, *helpers_of(trainer)]
     kept += [*trainer.model.modules(), *trainer.model.parameters()]

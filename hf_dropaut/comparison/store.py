@@ -19,19 +19,14 @@ _READABLE_VERSIONS = (1, FORMAT_VERSION)
 
 @dataclass(frozen=True)
 class ScoredRun:
-    """One trained and scored model. It holds no row of the data, and no prediction.
-
-    Attributes:
-        setup: The checksums of `fingerprint`.
-        replay: The figures of `replay`. A run without them is never reused.
-    """
+    """One trained and scored model. It holds no row of the data, and no prediction."""
 
     seed: int
     is_steered: bool
     seconds: float
     scores: dict[str, Estimate]
-    setup: dict[str, str] = field(default_factory=dict)
-    replay: dict[str, list[float]] | None = None
+    setup: dict[str, str] = field(default_factory=dict)  # the checksums of `fingerprint`
+    replay: dict[str, list[float]] | None = None  # the figures of `replay`. A run without them is never reused.
 
 
 class RunStore:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean
+from typing import Self
 
 from .interval import CONFIDENCE, Difference, Estimate
 from .metrics import ACCURACY, LOG_LOSS
@@ -22,36 +23,22 @@ def factor_to_show(name: str, values: Sequence[float]) -> int:
 
 @dataclass(frozen=True)
 class Change:
-    """One metric on the test set, without steering and with it.
-
-    Attributes:
-        name: The metric's.
-        stock: Its value for each seed, without steering.
-        steered: The same with steering.
-        difference: The mean of steered minus stock, with its margin.
-        greater_is_better: Which way is a gain.
-    """
+    """One metric on the test set, without steering and with it."""
 
     name: str
-    stock: tuple[float, ...]
+    stock: tuple[float, ...]  # its value for each seed
     steered: tuple[float, ...]
-    difference: Difference
+    difference: Difference  # the mean of steered minus stock, with its margin
     greater_is_better: bool
 
     @classmethod
-    def of(
-        cls, name: str, stock: Sequence[Estimate], steered: Sequence[Estimate], *, greater_is_better: bool
-    ) -> "Change":
-        return cls(
-            name=name,
-            stock=tuple(score.value for score in stock),
-            steered=tuple(score.value for score in steered),
-            difference=Difference.between(stock, steered),
-            greater_is_better=greater_is_better,
-        )
+    def of(cls, name: str, stock: Sequence[Estimate], steered: Sequence[Estimate], *, greater_is_better: bool) -> Self:
+        before = tuple(score.value for score in stock)
+        after = tuple(score.value for score in steered)
+        return cls(name, before, after, Difference.between(stock, steered), greater_is_better)
 
     @classmethod
-    def of_seconds(cls, stock: Sequence[float], steered: Sequence[float]) -> "Change":
+    def of_seconds(cls, stock: Sequence[float], steered: Sequence[float]) -> Self:
         return cls.of("seconds", [*map(Estimate, stock)], [*map(Estimate, steered)], greater_is_better=False)
 
     @property

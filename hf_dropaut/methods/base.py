@@ -41,14 +41,11 @@ class Result(Protocol):
     def reason(self) -> str | None:
         """Why the method did nothing, as a phrase for a user. None if it did something."""
 
-    def __str__(self) -> str: ...
 
-
-class Method(Protocol):
+class Method:
     """One thing that is done to a run. A subclass overrides the hooks that it needs. All processes call each hook."""
 
     name: ClassVar[str]  # its key in results.json
-    options: Options
 
     def __init__(self, options: Options) -> None:
         """Refuse options that make no sense."""
@@ -63,23 +60,18 @@ class Method(Protocol):
 
     def begin(self, run: Run) -> None:
         """Before the first step, also of a resumed run. `load_state_dict` comes after it."""
-        return None
 
     def step(self, step: int, loss: Tensor | None) -> None:
         """After optimiser step `step`, counted from 1. The loss is None if it does not compare with the others."""
-        return None
 
     def end(self, kept_step: int) -> None:
         """Training went well, and the model has the weights of `kept_step`. Its adapters are not yet merged."""
-        return None
 
     def detach(self) -> None:
         """Take any hooks out of the model. This follows `end`, and also a run that failed."""
-        return None
 
     def finish(self) -> None:
         """Last of all, on `run.model` as it will be saved."""
-        return None
 
     def state_dict(self) -> dict[str, Any]:
         """JSON data or tensors. All methods' entries share one mapping, so begin a key with the method's name."""
@@ -87,8 +79,6 @@ class Method(Protocol):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from a state. It may be of a run without this method."""
-        return None
 
     def result(self) -> Result | None:
         """What was done so far. None if there is nothing to say."""
-        return None

@@ -18,17 +18,11 @@ class UnavailableError(Exception):
 
 @dataclass(frozen=True)
 class HeldOut:
-    """Where a run's held-out data come from.
+    """Where a run's held-out data come from."""
 
-    Attributes:
-        rows: None if they cannot be counted.
-        origin: The argument or the split that holds them. None if they were set aside from the training set.
-        copies: Further rows there that are not used, since they are also training rows.
-    """
-
-    rows: int | None
-    origin: str | None
-    copies: int = 0
+    rows: int | None  # None if they cannot be counted
+    origin: str | None  # the argument or the split that holds them. None if they were set aside from the training set.
+    copies: int = 0  # further rows there that are not used, since they are also training rows
 
     def __str__(self) -> str:
         examples = "the batches" if self.rows is None else f"{self.rows:,} held-out examples"

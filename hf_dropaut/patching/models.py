@@ -64,7 +64,7 @@ class PatchedModel(SitesInAdapters):
 
 
 def install_recorded(model: Any, *, rewrite: bool = True) -> None:
-    """Add the sites and networks that the config lists and the model lacks, and list them as this model has them."""
+    """Add the sites and token scorers that the config lists and the model lacks. `rewrite` then updates that list."""
     record = Record.from_dict(model.config.dropaut, model)
     has_networks = any(layer.has_network for layer in named_layers(model).values())
     if record.settings and record.settings.variant == "level" and has_networks:  # see `add_stored_network`

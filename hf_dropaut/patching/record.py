@@ -20,26 +20,16 @@ FORMAT_VERSION = 5
 
 @dataclass(frozen=True)
 class Record:
-    """How a model was patched, in enough detail to patch it in the same way when it is loaded.
+    """How a model was patched, in enough detail to patch it in the same way when it is loaded."""
 
-    Attributes:
-        settings: What the model was patched with. None if it has only scale vectors or token scorers.
-        sites: Every site of the model. Empty in a config that no model has been built from.
-        architecture: The class that the sites are those of, whose backbone's paths start with `prefix`.
-        size: The width and the depth that they are those of.
-        discovered: Whether they were found by running the model, and not from the table or the conventions.
-        changes_inference: Whether the stock class would predict differently from the same weights.
-        skipping: Where its token scorers are, if it has any.
-    """
-
-    settings: DropAutConfig | None = None
-    sites: tuple[Site, ...] = ()
-    architecture: str = ""
-    prefix: str = ""
-    size: Sequence[int | None] = ()
-    discovered: bool = False
-    changes_inference: bool = False
-    skipping: SkipConfig | None = None
+    settings: DropAutConfig | None = None  # None if it has only scale vectors or token scorers
+    sites: tuple[Site, ...] = ()  # all of the model's. Empty in a config that no model has been built from.
+    architecture: str = ""  # the class that the sites are those of
+    prefix: str = ""  # what the paths in its backbone start with
+    size: Sequence[int | None] = ()  # its width and depth
+    discovered: bool = False  # whether the sites were found by running it, and not from the table or the conventions
+    changes_inference: bool = False  # whether the stock class would predict differently from the same weights
+    skipping: SkipConfig | None = None  # where its token scorers are, if it has any
 
     def describing(self, model: Any, sites: Sequence[Site]) -> Self:
         name, prefix, size = _identity(model)

@@ -2,13 +2,14 @@
 
 import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors import safe_open
+from safetensors.torch import save
 from transformers.utils import ADAPTER_SAFE_WEIGHTS_NAME, SAFE_WEIGHTS_NAME
 
 LEDGER = ".hf_dropaut.json"  # each file that a command wrote into a folder, with the hashes that it may have
@@ -29,6 +30,11 @@ def content_checksum(tensors: Mapping[str, torch.Tensor], metadata: Mapping[str,
     """Hash the metadata, and each tensor's name, type, shape and values."""
     described = {key: [str(tensor.dtype), tensor.shape, _digest(tensor).hex()] for key, tensor in tensors.items()}
     return hashlib.sha256(json.dumps([metadata, described], sort_keys=True).encode()).hexdigest()
+
+
+def folded_checksum(state: Mapping[str, torch.Tensor], keys: Iterable[str]) -> str:
+    """Hash only the weights that a vector was folded into, as the dropaut.safetensors of format 3 does."""
+    return hashlib.sha256(save({key: state[key].to("cpu", torch.float32).contiguous() for key in keys})).hexdigest()
 
 
 def _digest(tensor: torch.Tensor) -> bytes:

@@ -30,10 +30,9 @@ from ..patching.classes import become_patched
 from ..patching.configs import PatchedConfig, note_changes, read_record
 from ..patching.folding import products_of
 from ..patching.given_rates import obey_given_rates
-from ..patching.migrations.format_3 import folded_checksum
 from ..patching.models import install_recorded, refresh_guards
 from ..patching.record import FORMAT_VERSION, Record
-from .checksum import content_checksum, has_same_weights, weights_checksum
+from .checksum import content_checksum, folded_checksum, has_same_weights, weights_checksum
 from .files import LOCATION_OPTIONS, fetch, loading
 
 LEARNED_FILE = "dropaut.safetensors"
@@ -45,21 +44,14 @@ _LAST_FORMAT_WITHOUT_CHECKSUM = 4
 
 @dataclass(frozen=True)
 class Learned:
-    """The difference between a patched model and its export.
-
-    Attributes:
-        site_tensors: Levels, AD networks and scale vectors, by their names in the patched model.
-        unfolded: The weights that the export changed, as the patched model has them.
-        folded_checksum: Of those weights in the export. Only format 3 has it, in place of one of all the weights.
-        is_verified: Whether the file had a checksum of its own content, which matched.
-    """
+    """The difference between a patched model and its export."""
 
     path: Path
     record: Record
-    site_tensors: Mapping[str, Tensor]
-    unfolded: Mapping[str, Tensor]
-    folded_checksum: str | None
-    is_verified: bool
+    site_tensors: Mapping[str, Tensor]  # levels, AD networks and scale vectors, by their names in the patched model
+    unfolded: Mapping[str, Tensor]  # the weights that the export changed, as the patched model has them
+    folded_checksum: str | None  # of those in the export. Only format 3 has it, in place of one of all the weights.
+    is_verified: bool  # whether the file had a checksum of its own content, which matched
 
     @classmethod
     def beside(cls, name: str, *, if_unknown: str | None = None, **location: Any) -> Self | None:

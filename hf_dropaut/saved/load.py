@@ -15,8 +15,8 @@ from .learned import LEARNED_FILE, restore_learned
 def load(folder_or_repository: str | os.PathLike[str], **options: Any) -> Any:
     """Load a model in eval mode, in the class that it was saved from.
 
-    A run of `hf-dropaut train` comes back with its AD networks, drop rates and scale vectors, unless its weights have
-    since been replaced. A patched model comes back patched, and any other model as Transformers loads it.
+    A run of `hf-dropaut train` comes back with its AD networks, token scorers, drop rates and scale vectors, unless its
+    weights have since been replaced. A patched model comes back patched, and any other as Transformers loads it.
 
     Args:
         folder_or_repository: A folder, or a model's id on the Hub.
@@ -30,8 +30,8 @@ def load(folder_or_repository: str | os.PathLike[str], **options: Any) -> Any:
         config = AutoConfig.from_pretrained(name, **location)
         model, info = _saved_class(name, config).from_pretrained(name, **options | {"output_loading_info": True})
     if_unknown = (
-        f"{name} may have AD networks in {LEARNED_FILE}, which is not in the cache, and the Hub is out of reach. "
-        "Call hf_dropaut.load once with a connection, or from_pretrained for the stock weights alone."
+        f"{name} may have AD networks or token scorers in {LEARNED_FILE}, which is not in the cache, and the Hub is "
+        "out of reach. Call hf_dropaut.load once with a connection, or from_pretrained for the stock weights alone."
     )
     is_whole = not (info["missing_keys"] or info["mismatched_keys"])
     restore_learned(model, name, options, is_whole=is_whole, if_unknown=if_unknown)

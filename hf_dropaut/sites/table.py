@@ -62,6 +62,11 @@ def _branch(name: str, after: str, *source: str, dropout: str | None = None, opt
     return Rule(name, after, dropout=dropout, source=source, optional=optional, branch="")
 
 
+def _transformer(pattern: str, *, attention: tuple[str, str], mlp: tuple[str, str]) -> Blocks:
+    """Blocks with the usual two branches. Each is given as the `after` and the `source` of its rule."""
+    return Blocks(pattern, (_branch("attention", *attention), _branch("mlp", *mlp)))
+
+
 def _two_layer_head(module: str) -> tuple[Rule, ...]:
     """A head that calls one dropout module before each of its two layers."""
     return (
@@ -140,12 +145,8 @@ ROWS = {
     "distilbert": Row(
         (
             _NORMED_EMBEDDINGS,
-            Blocks(
-                "transformer.layer.*",
-                (
-                    _branch("attention", "attention", "attention.out_lin"),
-                    _branch("mlp", "ffn.dropout", "ffn.lin2"),
-                ),
+            _transformer(
+                "transformer.layer.*", attention=("attention", "attention.out_lin"), mlp=("ffn.dropout", "ffn.lin2")
             ),
         ),
         (_CLASSIFIER, _SPANS, _head("vocab_projector", source=("vocab_layer_norm",))),
@@ -153,23 +154,14 @@ ROWS = {
     "modernbert": Row(
         (
             Rule("embeddings", "embeddings.drop", source=("embeddings.norm",)),
-            Blocks(
-                "layers.*",
-                (_branch("attention", "attn.out_drop", "attn.Wo"), _branch("mlp", "mlp", "mlp.Wo")),
-            ),
+            _transformer("layers.*", attention=("attn.out_drop", "attn.Wo"), mlp=("mlp", "mlp.Wo")),
         ),
         (_head("classifier", "drop"), _head("decoder", source=("head.norm",))),
     ),
     "gpt2": Row(
         (
             Rule("embeddings", "drop", source=("wte", "wpe")),
-            Blocks(
-                "h.*",
-                (
-                    _branch("attention", "attn.resid_dropout", "attn.c_proj"),
-                    _branch("mlp", "mlp.dropout", "mlp.c_proj"),
-                ),
-            ),
+            _transformer("h.*", attention=("attn.resid_dropout", "attn.c_proj"), mlp=("mlp.dropout", "mlp.c_proj")),
         ),
         (_head("score"), _CLASSIFIER, _SPANS, _head("lm_head", source=("transformer.ln_f",))),
     ),
@@ -190,12 +182,10 @@ ROWS = {
     "dinov2": Row(
         (
             _PATCH_EMBEDDINGS,
-            Blocks(
+            _transformer(
                 "encoder.layer.*",
-                (
-                    _branch("attention", "layer_scale1", "layer_scale1.lambda1"),
-                    _branch("mlp", "layer_scale2", "layer_scale2.lambda1"),
-                ),
+                attention=("layer_scale1", "layer_scale1.lambda1"),
+                mlp=("layer_scale2", "layer_scale2.lambda1"),
             ),
         ),
         (_CLASSIFIER,),
@@ -234,12 +224,8 @@ ROWS = {
     "paper_encoder": Row(
         (
             Rule("embeddings", "dropout", source=("words", "positions")),
-            Blocks(
-                "blocks.*",
-                (
-                    _branch("attention", "attention_dropout", "attention.output"),
-                    _branch("mlp", "mlp_dropout", "mlp.down"),
-                ),
+            _transformer(
+                "blocks.*", attention=("attention_dropout", "attention.output"), mlp=("mlp_dropout", "mlp.down")
             ),
         ),
         (_UNDROPPED_HEAD,),
@@ -252,13 +238,7 @@ ROWS = {
                 "pos_drop",
                 source=("pos_embed", "cls_token|", "reg_token|", "patch_embed.norm|patch_embed.proj"),
             ),
-            Blocks(
-                "blocks.*",
-                (
-                    _branch("attention", "attn.proj_drop", "attn.proj"),
-                    _branch("mlp", "mlp.drop2", "mlp.fc2"),
-                ),
-            ),
+            _transformer("blocks.*", attention=("attn.proj_drop", "attn.proj"), mlp=("mlp.drop2", "mlp.fc2")),
         ),
         (_head("head", "head_drop"),),
         Sequence("patch_drop", "num_prefix_tokens"),

@@ -80,8 +80,7 @@ class BranchHook(SiteHook):
 class TemporarySites:
     """Hooks at `sites` that add to the model's own dropout, until `close` is called.
 
-    Args:
-        gradients_only: Leave passes without gradients alone, such as those of a reference model.
+    With `gradients_only`, passes without gradients are left alone, such as those of a reference model.
     """
 
     def __init__(self, model: nn.Module, sites: Sequence[Site], *, gradients_only: bool = False) -> None:

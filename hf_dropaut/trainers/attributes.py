@@ -3,12 +3,9 @@
 import copy
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import Tensor
-
-if TYPE_CHECKING:
-    from transformers import Trainer
 
 
 @contextmanager
@@ -26,7 +23,7 @@ def replaced(owner: object, name: str, value: object) -> Iterator[None]:
 
 
 @contextmanager
-def figures_kept(trainer: "Trainer") -> Iterator[None]:
+def figures_kept(trainer: object) -> Iterator[None]:
     """Subclasses add up side figures of each loss, in dicts and counters. Held-out batches must not count."""
     with ExitStack() as cleanup:
         for name, value in list(vars(trainer).items()):

@@ -5,7 +5,7 @@ import re
 import sys
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import is_dataclass
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 from torch import Tensor
@@ -13,14 +13,6 @@ from torch.utils.data import Dataset, IterableDataset
 
 _MODEL_INPUTS = ("input_ids", "pixel_values", "input_features", "input_values")
 _NOT_INPUTS = re.compile(r"(.*_)?(id|idx|index|uid|guid)|labels?(_.*)?|targets?|scores?", re.IGNORECASE)
-
-
-class Rows(Protocol):
-    """A map-style data set."""
-
-    def __len__(self) -> int: ...
-
-    def __getitem__(self, index: int, /) -> Any: ...
 
 
 def is_indexable(dataset: object) -> bool:
@@ -82,7 +74,7 @@ def select(dataset: Any, positions: Sequence[int], withheld: Collection[bytes] =
 class Selection(Dataset[Any]):
     """Some rows of a data set, with its attributes. A row whose key is `withheld` gives way to the next."""
 
-    def __init__(self, source: Rows, positions: Sequence[int], withheld: Collection[bytes]) -> None:
+    def __init__(self, source: Any, positions: Sequence[int], withheld: Collection[bytes]) -> None:
         self._source = source
         self._positions = positions
         self._withheld = withheld

@@ -28,22 +28,13 @@ _READERS = 4  # part of the cache key: raise it when a file would be read differ
 
 @dataclass(frozen=True)
 class Table:
-    """Attributes:
-    origin: The name to blame in errors.
-    folder: What paths in its cells are relative to.
-    split: Its name among the splits of a data set, if it is one.
-    parts: If it joins several files, each one's first index and name.
-    ignored: Files beside or inside it that were not read.
-    layout: What kind of file it was read from, if from one.
-    """
-
     rows: Dataset
-    origin: str
-    folder: Path = Path()
-    split: str | None = None
-    parts: tuple[tuple[int, str], ...] = ()
-    ignored: tuple[str, ...] = ()
-    layout: str | None = None
+    origin: str  # the name to blame in errors
+    folder: Path = Path()  # what paths in its cells are relative to
+    split: str | None = None  # its name among the splits of a data set, if it is one
+    parts: tuple[tuple[int, str], ...] = ()  # if it joins several files, each one's first index and name
+    ignored: tuple[str, ...] = ()  # files beside or inside it that were not read
+    layout: str | None = None  # what kind of file it was read from, if from one
 
     @property
     def names(self) -> list[str]:

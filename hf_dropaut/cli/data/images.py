@@ -7,10 +7,12 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pyarrow.compute as pc
 import torch
 from datasets import Dataset, Features, Value
 from datasets.fingerprint import Hasher
 from PIL import Image, ImageOps
+from torch import Tensor
 from torchvision.transforms import InterpolationMode, v2
 from transformers import ViTImageProcessor
 
@@ -18,7 +20,6 @@ from hf_dropaut.errors import DropAutError
 
 from .batching import Batch, batch_labels
 from .cells import image_source, path_in
-from .pixel_grid import grid_pixels, is_grid
 from .splits import Split
 
 MAX_IMAGE_PIXELS = 50_000_000
@@ -127,11 +128,11 @@ class ImageExamples:
         self.labels, self.decoded, self.processor = split.labels, decode_images(split), processor
         self.class_count = split.class_count
         self.augmentation = [name for name in augmentation if name != "none"]
-        self.is_grid = is_grid(self.decoded, processor)
+        self.is_grid = _is_grid(self.decoded, processor)
 
     def batch(self, indices: Sequence[int], augmentation_seed: int | None = None) -> Batch:
         if self.is_grid:
-            pixels = grid_pixels(self.decoded, self.processor, indices)
+            pixels = _grid_pixels(self.decoded, self.processor, indices)
         else:
             pixels = self.processor(_images_at(self.decoded, indices), return_tensors="pt")["pixel_values"]
         if augmentation_seed is not None and self.augmentation:
@@ -140,3 +141,24 @@ class ImageExamples:
                 torch.default_generator.manual_seed(augmentation_seed)
                 pixels = torch.cat([transform(group) for group in pixels.split(_AUGMENTATION_GROUP)])
         return {"pixel_values": pixels, "labels": batch_labels(self.labels[indices], self.class_count)}
+
+
+def _is_grid(decoded: Dataset, processor: Any) -> bool:
+    """Whether every image already has the size that the processor would give it, as with CIFAR and MNIST."""
+    if type(processor) is not ViTImageProcessor or processor.do_center_crop or processor.do_pad:
+        return False
+    height, width = processor.size.get("height"), processor.size.get("width")
+    if not (height and width) or pc.unique(decoded.data["width"]).to_pylist() != [width]:
+        return False
+    return pc.unique(pc.binary_length(decoded.data["data"])).to_pylist() == [3 * height * width]
+
+
+def _grid_pixels(decoded: Dataset, processor: Any, indices: Sequence[int]) -> Tensor:
+    """The fast way to batch those: read straight from the memory-mapped cache, and rescaled a batch at a time."""
+    column = decoded.data["data"]
+    data = bytearray().join(column[index].as_buffer() for index in indices)
+    p = processor
+    images = torch.frombuffer(data, dtype=torch.uint8).view(len(indices), p.size["height"], p.size["width"], 3)
+    images = images.permute(0, 3, 1, 2).contiguous()
+    mean, deviation = (tuple(v) if isinstance(v, list) else v for v in (p.image_mean, p.image_std))
+    return p.rescale_and_normalize(images, p.do_rescale, p.rescale_factor, p.do_normalize, mean, deviation)

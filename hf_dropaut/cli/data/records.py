@@ -20,19 +20,13 @@ Records = Iterator[tuple[int, list[str]]]  # each row's number and cells
 
 @dataclass(frozen=True)
 class FileOptions:
-    """How to read a file. None leaves a question to the file itself.
-
-    Attributes:
-        header: Whether a table's first row names its columns.
-        txt_format: What a text file holds: lines, table or conll.
-        columns: The columns that are looked for, by which a header and a sheet can be told.
-    """
+    """How to read a file. None leaves a question to the file itself."""
 
     encoding: str = "utf-8-sig"
-    header: bool | None = None
+    header: bool | None = None  # whether a table's first row names its columns
     sheet: str | None = None
-    txt_format: str | None = None
-    columns: tuple[str, ...] = ()
+    txt_format: str | None = None  # what a text file holds: lines, table or conll
+    columns: tuple[str, ...] = ()  # those that are looked for, by which a header and a sheet can be told
 
 
 def format_of(path: Path) -> str:

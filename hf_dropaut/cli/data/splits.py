@@ -134,7 +134,7 @@ def load_splits(settings: DataSettings, seed: int, reader: Reader | None = None)
         ]
     ):
         rng = np.random.default_rng([seed, stream])
-        if given := _given_split(tables.get(name), columns, classes, reader):
+        if name in tables and (given := _given_split(tables[name], columns, classes, reader)):
             held_out[name] = sample(given, limit, rng)
         else:
             held_out[name] = carving.hold_out(min(max(1, round(fraction * total)), limit or total), rng)
@@ -162,9 +162,7 @@ def _noisy(split: Split, share: float, classes: int, rng: np.random.Generator) -
     return replace(split, labels=np.where(rng.random(len(split)) < share, drawn, split.labels))
 
 
-def _given_split(table: Table | None, columns: Columns, classes: list[str], reader: Reader) -> Split | None:
-    if table is None:
-        return None
+def _given_split(table: Table, columns: Columns, classes: list[str], reader: Reader) -> Split | None:
     columns = columns.in_table(table)
     labelled = labelled_rows(table, columns.label)
     return None if labelled is None else _whole(labelled, columns, classes, reader)

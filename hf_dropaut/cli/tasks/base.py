@@ -21,6 +21,8 @@ from ..data.settings import DataSettings
 from ..data.splits import Reader, Split, Splits, load_splits
 from ..data.text import TextExamples
 
+Inputs = Sequence[Sequence[Any]]  # one or two columns of texts, or one of images
+Predictions = Iterator[dict[str, Any]]  # one for each row, with the answer first
 _SHOWN_CHARACTERS = 200
 
 
@@ -125,9 +127,9 @@ class Task(ABC):
         return load_splits(settings, seed, self.reader)
 
     def examples(self, split: Split, processor: Any, augmentation: Sequence[str]) -> Examples:
-        return (
-            ImageExamples(split, processor, augmentation) if split.columns.is_image else TextExamples(split, processor)
-        )
+        if split.columns.is_image:
+            return ImageExamples(split, processor, augmentation)
+        return TextExamples(split, processor)
 
     def configure(self, config: Any, splits: Splits) -> None:
         """Adapt a model's config to the data."""
@@ -184,13 +186,8 @@ class Task(ABC):
         return [[row.get(name) for row in rows] for name in names]
 
     @abstractmethod
-    def predict(
-        self, model: Any, processor: Any, inputs: Sequence[Sequence[Any]], samples: int | None, mean: str
-    ) -> Iterator[dict[str, Any]]:
-        """What `predict` gives for each row, with the answer first. `inputs` has one or two columns.
-
-        `samples` adds uncertainties by Monte Carlo, and changes no other figure.
-        """
+    def predict(self, model: Any, processor: Any, inputs: Inputs, samples: int | None, mean: str) -> Predictions:
+        """What the `predict` command gives. `samples` adds Monte Carlo uncertainties, and changes no other figure."""
 
     def misses(self, rows: np.ndarray) -> np.ndarray:
         """The conformal score of each row of `measure`: how far the prediction was from the truth."""

@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -28,7 +28,7 @@ from ..data.records import check_length
 from ..data.settings import DataSettings
 from ..data.splits import Reader, Split, Splits
 from ..data.text import TextExamples
-from .base import Head, Metric, Task, quoted
+from .base import Head, Inputs, Metric, Predictions, Task, quoted
 from .labelled_lines import refuse_labelled_lines
 
 NEW_TOKENS = 20  # the length of the continuation that `predict` writes
@@ -125,9 +125,7 @@ class CausalLM(Task):
         others = ({name: cell for name, cell in row.items() if name not in names} for row in rows)
         return [[prompt_in(list(map(row.get, names)), rest) for row, rest in zip(rows, others, strict=True)]]
 
-    def predict(
-        self, model: Any, processor: Any, inputs: Sequence[Sequence[Any]], samples: int | None, mean: str
-    ) -> Iterator[dict[str, Any]]:
+    def predict(self, model: Any, processor: Any, inputs: Inputs, samples: int | None, mean: str) -> Predictions:
         if samples is not None:
             raise DropAutError("--samples does not apply to a language model. Leave it out.")
         for row in zip(*inputs, strict=True):

@@ -1,7 +1,7 @@
 """One class for each text, pair of texts or image."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import datasets
@@ -21,7 +21,7 @@ from ..data.files import Table
 from ..data.labels import is_fraction, plain, read_labels, spellings
 from ..data.processors import encode
 from ..data.settings import DataSettings
-from .base import Metric, Task, uncertainties
+from .base import Inputs, Metric, Predictions, Task, uncertainties
 
 CALIBRATION_BINS = 15
 _COLUMNS = {"predictions": "int32", "references": "int32", "confidences": "float64", "losses": "float64"}
@@ -106,9 +106,7 @@ class Classification(Task):
         columns = {name: rows[:, index].astype(dtype) for index, (name, dtype) in enumerate(_COLUMNS.items())}
         return ClassificationMetrics(keep_in_memory=True, seed=0).compute(**columns)
 
-    def predict(
-        self, model: Any, processor: Any, inputs: Sequence[Sequence[Any]], samples: int | None, mean: str
-    ) -> Iterator[dict[str, Any]]:
+    def predict(self, model: Any, processor: Any, inputs: Inputs, samples: int | None, mean: str) -> Predictions:
         batch = encode(model.config, processor, inputs)
         probabilities = _scores(model, batch).detach().softmax(-1)
         extra = uncertainties(model, batch, samples, mean)

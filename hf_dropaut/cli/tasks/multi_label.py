@@ -21,7 +21,7 @@ from ..data.labels import check_several, class_name, is_fraction, number_in, pla
 from ..data.processors import encode
 from ..data.settings import DataSettings
 from ..data.splits import Reader
-from .base import Metric, Task, logits_for, quoted, uncertainties
+from .base import Inputs, Metric, Predictions, Task, logits_for, quoted, uncertainties
 
 _MARKS = {"0": 0, "0.0": 0, "false": 0, "1": 1, "1.0": 1, "true": 1}
 _BITS = 32
@@ -156,9 +156,7 @@ class MultiLabel(Task):
             "log_loss": float(rows[:, 0].mean()),
         }
 
-    def predict(
-        self, model: Any, processor: Any, inputs: Sequence[Sequence[Any]], samples: int | None, mean: str
-    ) -> Iterator[dict[str, Any]]:
+    def predict(self, model: Any, processor: Any, inputs: Inputs, samples: int | None, mean: str) -> Predictions:
         batch = encode(model.config, processor, inputs)
         probabilities = logits_for(model, batch).sigmoid()
         extra = uncertainties(model, batch, samples, mean)

@@ -6,7 +6,7 @@ the deviation are folded into its last layer at the end. Until then its config h
 
 import math
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -29,7 +29,7 @@ from ..data.headers import NUMBER
 from ..data.processors import encode
 from ..data.settings import DataSettings
 from ..data.splits import Reader, Splits
-from .base import Metric, Task
+from .base import Inputs, Metric, Predictions, Task
 
 
 class _Numbers(Reader):
@@ -132,9 +132,7 @@ class Regression(Task):
             "mse": mse,
         }
 
-    def predict(
-        self, model: Any, processor: Any, inputs: Sequence[Sequence[Any]], samples: int | None, mean: str
-    ) -> Iterator[dict[str, Any]]:
+    def predict(self, model: Any, processor: Any, inputs: Inputs, samples: int | None, mean: str) -> Predictions:
         batch = encode(model.config, processor, inputs)
         values = _predicted(model, batch).tolist()
         if samples is None:

@@ -25,7 +25,7 @@ from ..data.processors import encode
 from ..data.settings import DataSettings
 from ..data.splits import Reader, Split, Splits
 from ..data.text import TextExamples
-from .base import Head, Metric, Task, logits_for, quoted, uncertainties
+from .base import Head, Inputs, Metric, Predictions, Task, logits_for, quoted, uncertainties
 from .entities import OUTSIDE, entities, read_tags, spans, words_in
 
 _WORDS, _TAGS = ("tokens", "words", "text", "sentence"), ("ner_tags", "labels", "label", "tags")
@@ -218,9 +218,7 @@ class TokenClassification(Task):
             "log_loss": loss / max(read, 1),
         }
 
-    def predict(
-        self, model: Any, processor: Any, inputs: Sequence[Sequence[Any]], samples: int | None, mean: str
-    ) -> Iterator[dict[str, Any]]:
+    def predict(self, model: Any, processor: Any, inputs: Inputs, samples: int | None, mean: str) -> Predictions:
         texts = [_words_of(cell, model.config) for cell in inputs[0]]
         batch = encode(model.config, processor, [list(map(" ".join, texts))])
         best = logits_for(model, batch).softmax(-1).max(-1)

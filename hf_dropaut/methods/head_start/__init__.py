@@ -43,6 +43,3 @@ def _start(run: Run) -> HeadStart:
         return HeadStart(reason=str(error))
     except Exception as error:  # rows that only the user's own loader or loss can read must not cost them the run
         return HeadStart(reason=f"the training rows could not be read ({type(error).__name__}: {brief(error, 120)})")
-
-
-__all__ = ["HeadStart", "StartHead", "start_head"]

@@ -25,17 +25,11 @@ class Probe:
 
 @dataclass(frozen=True)
 class Merit:
-    """What some class scores add to knowing how common each class is.
+    """What some class scores add to knowing how common each class is."""
 
-    Attributes:
-        scale: The factor at which they add most.
-        gain: The fall of the mean log-loss at that factor, in nats.
-        error: The gain's standard error.
-    """
-
-    scale: float
-    gain: float
-    error: float
+    scale: float  # the factor at which they add most
+    gain: float  # the fall of the mean log-loss at that factor, in nats
+    error: float  # the gain's standard error
 
 
 def fit_probe(features: Tensor, labels: Tensor, classes: int) -> Probe:

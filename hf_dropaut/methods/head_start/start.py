@@ -4,7 +4,7 @@ Under a random head the first steps move the features at random, which a probe a
 """
 
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -80,7 +80,9 @@ def start_head(model: nn.Module, train: Iterable[Batch] | Batch, *, loss_fn: Los
     first: list[Batch] = []
 
     def read(model: nn.Module, batches: Iterable[Batch]) -> Features | None:
-        return read_features(model, _remembering(batches, first), lambda head: _require_new_head(model, head))
+        remaining = iter(batches)
+        first.extend(itertools.islice(remaining, _CHECKED_BATCHES))
+        return read_features(model, itertools.chain(first, remaining), lambda head: _require_new_head(model, head))
 
     try:
         shares = read_in_every_process(model, train, read)
@@ -92,7 +94,7 @@ def start_head(model: nn.Module, train: Iterable[Batch] | Batch, *, loss_fn: Los
     head = model.get_submodule(shares[0].head)
     assert isinstance(head, nn.Linear)
     # Replicas must agree to the last bit.
-    weights = processes.of_the_first(_fitted(head, _trained_rows(model, head), shares))
+    weights = processes.of_the_first(_fitted(head, ~untrained_rows(model, head), shares))
     if isinstance(weights, str):
         return HeadStart(rows, weights)
 
@@ -117,18 +119,8 @@ def _require_new_head(model: nn.Module, head: nn.Linear) -> None:
         raise UnsuitableHeadError(f"the last layer has over {MAX_WIDTH:,} inputs")
     if head.bias is None:
         raise UnsuitableHeadError("the last layer has no bias")
-    if _trained_rows(model, head).float().mean() > MOST_TRAINED:
+    if (~untrained_rows(model, head)).float().mean() > MOST_TRAINED:
         raise UnsuitableHeadError(_TRAINED_ROWS)
-
-
-def _trained_rows(model: nn.Module, head: nn.Linear) -> Tensor:
-    return ~untrained_rows(head, getattr(getattr(model, "config", None), "initializer_range", None))
-
-
-def _remembering(batches: Iterable[Batch], first: list[Batch]) -> Iterator[Batch]:
-    remaining = iter(batches)
-    first += itertools.islice(remaining, _CHECKED_BATCHES)
-    return itertools.chain(first, remaining)
 
 
 def _fitted(head: nn.Linear, is_trained: Tensor, shares: Sequence[Features]) -> dict[str, Tensor] | str:

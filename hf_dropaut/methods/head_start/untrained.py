@@ -9,7 +9,7 @@ _CHANCE = 8.0  # standard errors of a row's root mean square
 
 
 @torch.no_grad()
-def untrained_rows(head: nn.Linear, initializer_range: float | None) -> Tensor:
+def untrained_rows(model: nn.Module, head: nn.Linear) -> Tensor:
     """Whether each row is as one of the usual initialisers leaves it.
 
     Transformers and timm give all rows one bias, which the first step of training changes. PyTorch draws weights and
@@ -25,6 +25,7 @@ def untrained_rows(head: nn.Linear, initializer_range: float | None) -> Tensor:
     sizes = weight.square().mean(1).sqrt()
     usual = sizes[is_new].median()
     factor = math.exp(_CHANCE / math.sqrt(2 * width))
+    initializer_range = getattr(getattr(model, "config", None), "initializer_range", None)
     largest = max(initializer_range or 0.02, math.sqrt(2 / width))  # the second is Kaiming's
     return is_new & (sizes >= usual / factor) & (sizes <= factor * usual.clamp(max=largest))
 
