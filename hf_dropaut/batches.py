@@ -38,10 +38,8 @@ def forked_rng(device: torch.device) -> Iterator[None]:
     """Afterwards the generators of Python, NumPy, the CPU and `device` are as they were."""
     python_state = random.getstate()
     numpy_state = np.random.get_state()
-    is_accelerator = device.type not in ("cpu", "meta")
-    with torch.random.fork_rng(
-        [device] if is_accelerator else [], device_type=device.type if is_accelerator else "cpu"
-    ):
+    accelerators = [] if device.type in ("cpu", "meta") else [device]
+    with torch.random.fork_rng(accelerators, device_type=device.type if accelerators else "cpu"):
         try:
             yield
         finally:
@@ -169,7 +167,7 @@ def labelled_rows(model: nn.Module, rows: Tensor, labels: Tensor | None) -> tupl
     """Pair each prediction (a row on the last axis) with its class, as (n, width) and (n,)."""
     if labels is None:
         raise DropAutError("The batch has no labels. Give a mapping with a 'labels' key, or (inputs, labels).")
-    if not is_class_labels(rows, labels):
+    if labels.is_floating_point() or labels.numel() * rows.shape[-1] != rows.numel():
         raise DropAutError(
             f"Expected one whole-number class per prediction, but got {labels.dtype} labels of shape "
             f"{tuple(labels.shape)}. Regression and multi-label targets are not supported."
@@ -178,10 +176,6 @@ def labelled_rows(model: nn.Module, rows: Tensor, labels: Tensor | None) -> tupl
         rows, labels = rows[:, :-1], labels[:, 1:]
     rows, labels = rows.reshape(-1, rows.shape[-1]), labels.reshape(-1).long()
     return rows[labels != IGNORED_LABEL], labels[labels != IGNORED_LABEL]
-
-
-def is_class_labels(rows: Tensor, labels: Tensor) -> bool:
-    return not labels.is_floating_point() and labels.numel() * rows.shape[-1] == rows.numel()
 
 
 def writes_text(model: Any) -> bool:

@@ -28,8 +28,8 @@ def why_not_change_head(model: nn.Module) -> str | None:
     model = unwrap(model)
     if reason := _why_not_a_classifier(model):
         return reason
-    if any(_is_sharded(parameter) for parameter in model.parameters()):
-        return "the model's weights are sharded"
+    if any(type(p).__name__ in ("DTensor", "FlatParameter") or hasattr(p, "ds_numel") for p in model.parameters()):
+        return "the model's weights are sharded"  # by FSDP, tensor parallelism or DeepSpeed's third stage
     layers = linear_layers(model)
     if width := stated_classes(model):
         layers = {name: layer for name, layer in layers.items() if layer.out_features == width} or layers
@@ -135,11 +135,6 @@ def _is_named_a_classifier(model: nn.Module) -> bool:
     core = _inside_peft(model)
     has_labels = hasattr(getattr(core, "config", None), "num_labels")
     return has_labels and any("Classification" in parent.__name__ for parent in type(core).__mro__)
-
-
-def _is_sharded(parameter: Tensor) -> bool:
-    """By FSDP, tensor parallelism or DeepSpeed's third stage."""
-    return type(parameter).__name__ in ("DTensor", "FlatParameter") or hasattr(parameter, "ds_numel")
 
 
 def _why_not_write(model: nn.Module, name: str) -> str | None:

@@ -1,15 +1,13 @@
 """After training: a temperature, scale vectors, Monte Carlo inference and plain export."""
 
-from .calibration import Calibration, calibrate
+from .calibration.apply import Calibration, calibrate
 from .export import export_plain
-from .monte_carlo import MCPrediction, mc_predict
+from .monte_carlo import mc_predict
 from .rates import drop_rates, unit_statistics
-from .scale import ScaleReport, fit_scale_vectors
+from .scale import fit_scale_vectors
 
 __all__ = [
     "Calibration",
-    "MCPrediction",
-    "ScaleReport",
     "calibrate",
     "drop_rates",
     "export_plain",

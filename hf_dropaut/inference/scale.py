@@ -19,7 +19,6 @@ from ..layers import AutoDropout
 from ..layers.config import checked_patterns
 from ..patching.models import refresh_guards
 from .objectives import CachedObjective, Head, ModelObjective, Objective
-from .projection import project
 from .scale_judging import ValidationScore, run_trial
 from .scale_sites import scale_layers
 
@@ -207,3 +206,19 @@ def uniform_scaling(layers: Iterable[AutoDropout]) -> Iterator[None]:
             restore.callback(layer.set_scale, layer.scale.clone() if layer.scaled else None)
             layer.set_scale(None)
         yield
+
+
+def project(vector: Tensor, max_scale: float) -> Tensor:
+    """The nearest vector that has mean 1 and every entry from 0 to `max_scale`, exactly.
+
+    It is `clamp(vector - shift, 0, max_scale)` for the one shift that gives mean 1. The sum of that is piecewise
+    linear in the shift, with a kink wherever an entry leaves `max_scale` or reaches 0, so a sort finds the piece.
+    """
+    values = vector.detach().to(torch.float32 if vector.is_mps else torch.float64)
+    count = len(values)
+    kinks, order = torch.cat([values - max_scale, values]).sort(stable=True)
+    free = torch.where(order < count, 1, -1).cumsum(0)  # entries strictly inside the bounds after each kink
+    sums = count * max_scale - torch.cat([kinks.new_zeros(1), (free[:-1] * kinks.diff()).cumsum(0)])
+    piece = (sums >= count).sum(0, keepdim=True) - 1  # an index with no axis would wait for the device
+    shift = kinks[piece] + (sums[piece] - count) / free[piece].clamp_min(1)
+    return (values - shift).clamp(0, max_scale).to(vector)

@@ -4,7 +4,7 @@ import numpy as np
 
 from .. import processes
 from ..errors import brief
-from ..heads import why_not_change_head
+from ..heads.finding import why_not_change_head
 from ..inference.calibration.apply import MIN_ROWS, Calibration, calibrate_unless, too_few
 from .base import Method, Outlook
 from .run import Run

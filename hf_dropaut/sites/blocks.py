@@ -81,36 +81,30 @@ def uncovered_blocks(model: nn.Module, paths: list[str]) -> list[str]:
 def own_rates(module: nn.Module, path: str) -> list[str]:
     """The rates of the dropout that a module applies to hidden states, by a child or by a number."""
     rates = [join(path, name, "p") for name, child in module.named_children() if isinstance(child, nn.Dropout)]
-    rates += [
-        join(path, name) for name, value in vars(module).items() if _RATE.fullmatch(name) and type(value) is float
-    ]
+    numbers = [name for name, value in vars(module).items() if type(value) is float]
+    rates += [join(path, name) for name in numbers if _RATE.fullmatch(name)]
     return [rate for rate in rates if not _INNER_DROPOUT.search(rate.removeprefix(path))]
 
 
 def _members(model: nn.Module) -> list[str]:
+    """The paths of the modules that may be blocks."""
     modules = dict(walk(model))
-    return [
-        path
-        for path, module in modules.items()
-        if path
-        and (
-            isinstance(modules[path.rpartition(".")[0]], nn.ModuleList | nn.Sequential | nn.ModuleDict)
-            or hasattr(type(module), "gradient_checkpointing")  # how Transformers marks its blocks
-            or (
-                re.search(r"\d|block|grid", path.rpartition(".")[2])
-                and not isinstance(module, nn.Sequential)
-                and _siblings(model, path)
-                and list(module.children())
-            )
-        )
-    ]
+    members = []
+    for path in filter(None, modules):
+        module = modules[path]
+        parent, _, name = path.rpartition(".")
+        is_listed = isinstance(modules[parent], nn.ModuleList | nn.Sequential | nn.ModuleDict)
+        is_marked = hasattr(type(module), "gradient_checkpointing")  # how Transformers marks its blocks
+        is_numbered = re.search(r"\d|block|grid", name) and not isinstance(module, nn.Sequential)
+        if is_listed or is_marked or (is_numbered and _siblings(model, path) and list(module.children())):
+            members.append(path)
+    return members
 
 
 def _is_repeated(model: nn.Module, path: str) -> bool:
     """As opposed to one step among others in a sequence, such as a stem or a head."""
-    return _siblings(model, path) > 0 or bool(
-        re.search("Block|Layer|Bottleneck|Residual", type(lookup(model, path)).__name__)
-    )
+    name = type(lookup(model, path)).__name__
+    return _siblings(model, path) > 0 or bool(re.search("Block|Layer|Bottleneck|Residual", name))
 
 
 def _siblings(model: nn.Module, path: str) -> int:
@@ -138,12 +132,8 @@ def _role(name: str, module: nn.Module) -> str | None:
 def _branches(model: nn.Module, path: str) -> Iterator[Branch]:
     block = lookup(model, path)
     roles = {name: role for name, child in block.named_children() if (role := _role(name, child))}
-    is_gate = _GATE.search(type(block).__name__)
-    if (
-        not roles
-        or is_gate
-        or any(isinstance(child, nn.ModuleList) and _has_blocks(child) for child in block.children())
-    ):
+    stacks = (child for child in block.children() if isinstance(child, nn.ModuleList))
+    if not roles or _GATE.search(type(block).__name__) or any(map(_has_blocks, stacks)):
         return
     for name, role in roles.items():
         if branch := _branch(model, join(path, name), role, own_rates(block, path), _norm_width(block)):
@@ -152,9 +142,8 @@ def _branches(model: nn.Module, path: str) -> Iterator[Branch]:
 
 def _has_blocks(container: nn.Module) -> bool:
     """A stage may hold its blocks beside a downsampling attention."""
-    return any(
-        _role(name, child) == ATTENTION for member in container.children() for name, child in member.named_children()
-    )
+    roles = (_role(name, child) for member in container.children() for name, child in member.named_children())
+    return ATTENTION in roles
 
 
 def _branch(model: nn.Module, path: str, role: str, shared: list[str], norm_width: int | None) -> Branch | None:
@@ -191,12 +180,9 @@ def _closing_rates(child: nn.Module, path: str, role: str, projection: str) -> l
     for inner, module in walk(child, path):
         is_core = role != MLP and sum(is_weighted(unadapted(layer)) for layer in module.children()) > 1
         is_core |= role != MLP and not projection.startswith(f"{inner}.")
-        found = own_rates(module, inner) if not _ASIDE.search(inner.removeprefix(path)) else []
-        rates += [
-            rate
-            for rate in found
-            if not is_core or re.search("resid|out_|output|proj|hidden", rate.removeprefix(inner))
-        ]
+        for rate in [] if _ASIDE.search(inner.removeprefix(path)) else own_rates(module, inner):
+            if not is_core or re.search("resid|out_|output|proj|hidden", rate.removeprefix(inner)):
+                rates.append(rate)
     return rates[-1:]
 
 
@@ -222,9 +208,8 @@ def _last_layer(model: nn.Module, path: str, last: str) -> Branch:
     """Noise goes after a batch norm, which would learn its variance. Only a `drop_path` shows a residual."""
     block, layer = lookup(model, path), unadapted(lookup(model, last))
     modules = [item for item in walk(block, path) if next(item[1].parameters(recurse=False), None) is not None]
-    following = [
-        item for item in modules[[inner for inner, _ in modules].index(last) + 1 :] if "parametriz" not in item[0]
-    ]
+    position = [inner for inner, _ in modules].index(last)
+    following = [(inner, module) for inner, module in modules[position + 1 :] if "parametriz" not in inner]
     is_normed = following and "BatchNorm" in type(following[0][1]).__name__
     has_drop_path = isinstance(getattr(block, "drop_path", None), nn.Module) and getattr(block, "has_skip", True)
     is_convolution = isinstance(layer, CHANNELS_FIRST)

@@ -23,9 +23,8 @@ def convention_sites(model: nn.Module) -> list[Site]:
     if not blocks:
         return []
     entries = entry_places(model)
-    return with_kinds(
-        [*entries, *_embeddings(model, entries, blocks), *block_places(model, blocks), *_head(model, blocks)]
-    )
+    places = [*entries, *_embeddings(model, entries, blocks), *block_places(model, blocks), *_head(model, blocks)]
+    return with_kinds(places)
 
 
 def block_places(model: nn.Module, blocks: dict[str, list[Branch]]) -> Iterator[Site]:
@@ -75,9 +74,8 @@ def _embeddings(model: nn.Module, entries: Sequence[Site], blocks: dict[str, lis
         while owner and first is None:
             owner = owner.rpartition(".")[0]
             first = next((path for path in blocks if path.startswith(owner and f"{owner}.")), None)
-            rates = rates or [
-                rate for rate in own_rates(lookup(model, owner), owner) if not re.search("head_|final", rate)
-            ]
+            found = own_rates(lookup(model, owner), owner)
+            rates = rates or [rate for rate in found if not re.search("head_|final", rate)]
         if rates and first is not None and first not in seen:
             seen.add(first)
             name = join(_stack(first) if len(words) > 1 else "", "embeddings") + "_" * (len(seen) > 2) * len(seen)

@@ -58,9 +58,8 @@ class BranchHook(SiteHook):
             return None
         vars(host).pop(_ROWS, None)
         others = [value for value in (*args, *kwargs.values()) if not isinstance(value, bool | int | None)]
-        if not (
-            host.training and self.is_on() and self.layer.rate and len(others) == 1 and isinstance(others[0], Tensor)
-        ):
+        has_one_tensor = len(others) == 1 and isinstance(others[0], Tensor)
+        if not (host.training and self.is_on() and self.layer.rate and has_one_tensor):
             return None
         size, keep = len(others[0]), 1 - self.layer.rate
         rows = (torch.rand(size, device="cpu") < keep).nonzero()[:, 0]
@@ -136,6 +135,5 @@ class TemporarySites:
 def _is_row_wise(branch: nn.Module) -> bool:
     """Whether it is worth skipping, and treats each example on its own."""
     names = [type(module).__name__.lower() for module in branch.modules()]
-    return len(names) > 2 and not any(
-        part in name for name in names for part in ("batchnorm", "expert", "moe", "multihead")
-    )
+    mixes_examples = any(part in name for name in names for part in ("batchnorm", "expert", "moe", "multihead"))
+    return len(names) > 2 and not mixes_examples

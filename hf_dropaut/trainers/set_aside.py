@@ -34,10 +34,9 @@ def set_aside(dataset: Any, batch_size: int, seed: int, share: float) -> SetAsid
         if isinstance(dataset, Mapping):
             parts = {name: set_aside(part, batch_size, seed, share) for name, part in dataset.items()}
             held_out = {name: part.held_out for name, part in parts.items() if part.held_out is not None}
+            rest = {name: part.rest for name, part in parts.items()}
             kind: Any = type(dataset)
-            return SetAside(
-                kind({name: part.rest for name, part in parts.items()}), kind(held_out) if held_out else None
-            )
+            return SetAside(kind(rest), kind(held_out) if held_out else None)
         if is_indexable(dataset):
             return _from_table(dataset, batch_size, seed, share)
         return _from_stream(dataset, batch_size, seed, share)

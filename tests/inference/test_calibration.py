@@ -18,7 +18,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import hf_dropaut as hd
 from helpers import ROOT, two_processes
-from hf_dropaut.heads import why_not_change_head
+from hf_dropaut.heads.finding import why_not_change_head
 from hf_dropaut.inference.calibration.temperature import Predictions, fit_temperature
 from tiny_trainer import rows, trainer_of
 from zoo import as_if_trained, batch_of, build, logits

@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoModelF
 import hf_dropaut as hd
 from helpers import assert_same_tensors
 from hf_dropaut.inference import calibrate, objectives, scale
-from hf_dropaut.inference.projection import project
+from hf_dropaut.inference.scale import project
 from hf_dropaut.layers import named_layers
 from zoo import as_if_trained, auto_class_of, batch_of, build, logits, loss_of
 

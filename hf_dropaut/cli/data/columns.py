@@ -66,9 +66,8 @@ def infer_columns(table: Table, settings: DataSettings, *, labelled: bool = True
     free = [name for name in table.names if name not in (label, image, text, pair)]
     sample = sample_of(table)
     label = (label or only_column(table, "label", _label_candidates(table, free, sample))) if labelled else ""
-    free = [
-        name for name in free if name != label and (labelled or name not in named(free, LABEL_NAMES) or len(free) == 1)
-    ]
+    unused_labels = named(free, LABEL_NAMES) if not labelled and len(free) > 1 else []
+    free = [name for name in free if name != label and name not in unused_labels]
     images = [name for name in free if isinstance(table.rows.features[name], Image) or _are_paths(sample[name])]
     if image or (images and not text and not pair):
         return Columns(label, (image or only_column(table, "image", images),), is_image=True)
@@ -76,9 +75,8 @@ def infer_columns(table: Table, settings: DataSettings, *, labelled: bool = True
     pairs = [(by_key[a], by_key[b]) for a, b in PAIR_NAMES if a in by_key and b in by_key]
     if len(pairs) == 1 and not text and not pair:
         return Columns(label, pairs[0])
-    text = text or only_column(
-        table, "text", named(free, TEXT_NAMES) or [name for name in free if are_texts(sample[name])]
-    )
+    texts = named(free, TEXT_NAMES) or [name for name in free if are_texts(sample[name])]
+    text = text or only_column(table, "text", texts)
     if all(map(is_blank, table.values(text))):
         raise DropAutError(f"{table.origin}: column {text!r} is empty in every row. Name another with --text_column.")
     return Columns(label, (text, pair) if pair else (text,))

@@ -14,6 +14,8 @@ PAIR_NAMES = (
     ("question1", "question2"),
     ("question", "sentence"),
     ("premise", "hypothesis"),
+    ("query", "passage"),
+    ("query", "document"),
 )
 PROMPT_NAMES = ("prompt", "question", "instruction", "input")
 CONTEXT_NAMES = ("input", "context")

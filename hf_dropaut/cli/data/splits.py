@@ -127,12 +127,9 @@ def load_splits(settings: DataSettings, seed: int, reader: Reader | None = None)
     carving = _Carving(_whole(table, columns, classes, reader), split_copies=settings.split_copies)
     total = len(table.rows)
     held_out = {}
-    for stream, (name, fraction, limit) in enumerate(
-        [
-            ("test", settings.test_fraction, settings.max_test_samples or settings.max_eval_samples),
-            ("validation", settings.validation_fraction, settings.max_eval_samples),
-        ]
-    ):
+    fractions = {"test": settings.test_fraction, "validation": settings.validation_fraction}
+    for stream, (name, fraction) in enumerate(fractions.items()):
+        limit = (settings.max_test_samples if name == "test" else None) or settings.max_eval_samples
         rng = np.random.default_rng([seed, stream])
         if name in tables and (given := _given_split(tables[name], columns, classes, reader)):
             held_out[name] = sample(given, limit, rng)
@@ -147,9 +144,8 @@ def load_splits(settings: DataSettings, seed: int, reader: Reader | None = None)
             stacklevel=2,
         )
     rng = np.random.default_rng([seed, 3])
-    train, validation = (
-        _noisy(part, settings.label_noise, len(classes), rng) for part in (train, held_out["validation"])
-    )
+    train = _noisy(train, settings.label_noise, len(classes), rng)
+    validation = _noisy(held_out["validation"], settings.label_noise, len(classes), rng)
     return Splits(train, validation, held_out["test"], classes)
 
 

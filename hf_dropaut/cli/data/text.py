@@ -100,9 +100,8 @@ class TextExamples:
         if by_token is None:
             return batch | {"labels": batch_labels(self.labels[indices], self.class_count)}
         labels = torch.full_like(batch["input_ids"], IGNORED_LABEL)
-        labels[batch["attention_mask"].bool()] = torch.tensor(
-            [label for row in by_token for label in row], dtype=torch.int64
-        )
+        unpadded = [label for row in by_token for label in row]
+        labels[batch["attention_mask"].bool()] = torch.tensor(unpadded, dtype=torch.int64)
         return batch | {"labels": labels}
 
     @classmethod

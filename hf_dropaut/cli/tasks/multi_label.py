@@ -41,9 +41,8 @@ class _Sets(Reader):
             names = [name for name in table.names if all(_mark(value) is not None for value in sample[name])]
         if len(names) < 2:
             return infer_columns(table, settings)
-        columns = infer_columns(
-            replace(table, rows=table.rows.remove_columns(names[1:])), replace(settings, label_column=names[0])
-        )
+        with_one_label = replace(table, rows=table.rows.remove_columns(names[1:]))
+        columns = infer_columns(with_one_label, replace(settings, label_column=names[0]))
         return replace(columns, more_labels=tuple(names[1:]))
 
     def classes(self, table: Table, columns: Columns) -> list[str]:
@@ -97,9 +96,8 @@ def _mark(value: Any) -> int | None:
 def _names(table: Table, column: str) -> Iterator[list[str]]:
     """Lists that all have one length, and hold only 0 and 1, mark positions."""
     feature, lists = table.rows.features[column], [as_list(value) for value in sample_of(table)[column]]
-    are_marks = all(
-        items and len(items) == len(lists[0] or ()) > 1 and None not in map(_mark, items) for items in lists
-    )
+    width = len(lists[0] or ())
+    are_marks = width > 1 and all(items and len(items) == width and None not in map(_mark, items) for items in lists)
     for row, value in enumerate(table.values(column)):
         items = as_list(value, feature)
         if items is None:
@@ -134,9 +132,8 @@ class MultiLabel(Task):
 
     def loss(self, model: nn.Module, batch: Batch, smoothing: float) -> Tensor:
         scores = logits_for(model, batch)
-        return binary_cross_entropy_with_logits(
-            scores, batch["labels"].to(scores.device) * (1 - smoothing) + smoothing / 2
-        )
+        targets = batch["labels"].to(scores.device) * (1 - smoothing) + smoothing / 2
+        return binary_cross_entropy_with_logits(scores, targets)
 
     def measure(self, model: nn.Module, batch: Batch, samples: int) -> Tensor:
         scores, targets = logits_for(model, batch).cpu(), batch["labels"]

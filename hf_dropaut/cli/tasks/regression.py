@@ -120,9 +120,8 @@ class Regression(Task):
     def summarise(self, rows: np.ndarray) -> dict[str, float]:
         errors = rows[:, 0] - rows[:, 1]
         with warnings.catch_warnings(action="ignore"):  # a constant has no correlation, which counts as 0
-            pearson, spearman = (
-                np.nan_to_num(np.corrcoef(pair.T)[0, 1]) for pair in (rows, stats.rankdata(rows, axis=0))
-            )
+            pearson = np.nan_to_num(np.corrcoef(rows.T)[0, 1])
+            spearman = np.nan_to_num(np.corrcoef(stats.rankdata(rows, axis=0).T)[0, 1])
         mse = float(np.mean(errors**2))
         return {
             "rmse": mse**0.5,

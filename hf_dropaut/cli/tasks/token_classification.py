@@ -39,9 +39,8 @@ class _Tags(Reader):
         by_key = {name.casefold(): name for name in table.names}
         words = settings.text_column or next((by_key[key] for key in _WORDS if key in by_key), None)
         others = [name for name in by_key.values() if name.casefold().endswith("tags")]
-        tags = settings.label_column or next(
-            (by_key[key] for key in _TAGS if key in by_key), len(others) == 1 and others[0]
-        )
+        only_other = others[0] if len(others) == 1 else None
+        tags = settings.label_column or next((by_key[key] for key in _TAGS if key in by_key), only_other)
         if not (words and tags):
             raise DropAutError(
                 f"{table.origin}: cannot tell the words and the tags among {listed(table.names)}. "

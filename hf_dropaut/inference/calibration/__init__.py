@@ -1,5 +1,1 @@
 """Temperature scaling (Guo et al. 2017), folded into the last linear layer so that the model stays stock."""
-
-from .apply import Calibration, calibrate
-
-__all__ = ["Calibration", "calibrate"]

@@ -73,11 +73,9 @@ def calibrate_unless(
     if reason := why_not_change_head(model):
         return Calibration(reason=reason)
     model = unwrap(model)
+    read = partial(read_evidence, loss_fn=loss_fn)
     try:
-        shares = read_in_every_process(
-            model, held_out, partial(read_evidence, loss_fn=loss_fn), "Fitting a temperature"
-        )
-        evidence = _pool(shares)
+        evidence = _pool(read_in_every_process(model, held_out, read, "Fitting a temperature"))
     except UnsuitableHeadError as error:
         return Calibration(reason=str(error))
 

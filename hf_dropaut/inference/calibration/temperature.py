@@ -15,15 +15,10 @@ CHI_SQUARED = 6.635  # with one degree of freedom, chance exceeds it once in a h
 
 @dataclass(frozen=True)
 class Predictions:
-    """The labelled predictions of some rows, on the CPU. A classifier has one a row, a tagger one a word.
+    """The labelled predictions of some rows, on the CPU. A classifier has one a row, a tagger one a word."""
 
-    Attributes:
-        logits: (predictions, classes), less the logit of the true class.
-        counts: (rows,). How many of the predictions, in their order, belong to each row.
-    """
-
-    logits: Tensor
-    counts: Tensor
+    logits: Tensor  # (predictions, classes), less the logit of the true class
+    counts: Tensor  # (rows,): how many of the predictions, in their order, belong to each row
 
     @classmethod
     def of_classes(cls, logits: Tensor, classes: Tensor) -> Self:

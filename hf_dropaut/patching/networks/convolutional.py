@@ -55,16 +55,11 @@ class PaperSimpleNet(PaperModel):
     def __init__(self, config: PaperSimpleNetConfig) -> None:
         super().__init__(config)
         self.first = _Stage(config.num_channels, _SIMPLENET_STAGES[0])
-        self.blocks = nn.Sequential(
-            *(
-                nn.Sequential(
-                    OrderedDict(
-                        pool=nn.MaxPool2d(2), dropout=nn.Dropout(config.dropout), stage=_Stage(before[-1][0], shapes)
-                    )
-                )
-                for before, shapes in pairwise(_SIMPLENET_STAGES)
-            )
-        )
+        self.blocks = nn.Sequential()
+        for before, shapes in pairwise(_SIMPLENET_STAGES):
+            stage = _Stage(before[-1][0], shapes)
+            layers = OrderedDict(pool=nn.MaxPool2d(2), dropout=nn.Dropout(config.dropout), stage=stage)
+            self.blocks.append(nn.Sequential(layers))
         self.dropout = nn.Dropout(config.dropout)
         self.classifier = nn.Linear(_SIMPLENET_STAGES[-1][-1][0], config.num_labels)
         self.post_init()

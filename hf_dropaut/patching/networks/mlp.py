@@ -30,14 +30,10 @@ class PaperMLP(PaperModel):
         super().__init__(config)
         width = config.hidden_size
         self.first = nn.Linear(config.num_channels * config.image_size**2, width)
-        self.blocks = nn.Sequential(
-            *(
-                nn.Sequential(
-                    OrderedDict(dropout=nn.Dropout(config.dropout), dense=nn.Linear(width, width), relu=nn.ReLU())
-                )
-                for _ in range(config.num_hidden_layers - 1)
-            )
-        )
+        self.blocks = nn.Sequential()
+        for _ in range(config.num_hidden_layers - 1):
+            layers = OrderedDict(dropout=nn.Dropout(config.dropout), dense=nn.Linear(width, width), relu=nn.ReLU())
+            self.blocks.append(nn.Sequential(layers))
         self.dropout = nn.Dropout(config.dropout)
         self.classifier = nn.Linear(width, config.num_labels)
         self.post_init()
