@@ -16,7 +16,8 @@ COMMANDS = {
     "train": "Train a model with automatic dropout.",
     "predict": "Predict for texts, images, a whole file or a folder.",
     "scale": "Fit scale vectors to a trained classifier.",
-    "export": "Write a stock model, with the scale vectors folded in.",
+    "fit-skipping": "Teach a finished classifier or reranker to skip tokens, without labels.",
+    "export": "Write a stock model, with the scale vectors folded in, and with --onnx its ONNX files.",
     "push": "Upload a model to the Hub. A new repository is private unless --public.",
     "compare": "Compare kinds of dropout over several seeds.",
 }
@@ -38,7 +39,7 @@ def _complain(kind: str, message: object) -> None:
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command. Bad input gives one line and status 2; set HF_DROPAUT_DEBUG=1 to see the traceback."""
     argv = list(sys.argv[1:] if argv is None else argv)
-    listing = "\n".join(f"  {name:<9}{summary}" for name, summary in COMMANDS.items())
+    listing = "\n".join(f"  {name:<14}{summary}" for name, summary in COMMANDS.items())
     parser = OneLineParser(
         prog="hf-dropaut", epilog=f"commands:\n{listing}", formatter_class=argparse.RawTextHelpFormatter
     )
@@ -51,7 +52,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         with warnings.catch_warnings(), needing_room("the output, the cache or a temporary file"):
             warnings.showwarning = lambda message, *_, **__: _complain("warning", message)
-            importlib.import_module(f"hf_dropaut.cli.commands.{parser.parse_args(argv[:1]).command}").main(argv[1:])
+            module = parser.parse_args(argv[:1]).command.replace("-", "_")
+            importlib.import_module(f"hf_dropaut.cli.commands.{module}").main(argv[1:])
     except (DropAutError, TrainingStoppedError, OSError) as error:
         if os.environ.get("HF_DROPAUT_DEBUG"):
             raise

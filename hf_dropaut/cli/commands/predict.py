@@ -12,9 +12,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from accelerate import PartialState
 from tqdm.auto import tqdm
 
-from accelerate import PartialState
 from hf_dropaut.errors import DropAutError, check_count
 from hf_dropaut.inference.conformal import threshold_for
 from hf_dropaut.saved.checksum import file_hash
@@ -22,7 +22,7 @@ from hf_dropaut.saved.files import fetch
 from hf_dropaut.saved.learned import LEARNED_FILE
 from hf_dropaut.skipping import all_tokens, scorers_of
 
-from ..data.cells import image_source, is_blank
+from ..data.cells import is_blank
 from ..data.formats import TABLE_SUFFIXES
 from ..data.image_folders import IMAGE_SUFFIXES, files_in
 from ..data.prediction_source import Source
@@ -30,15 +30,12 @@ from ..data.predictions import as_json, beside, check_target, in_batches, write_
 from ..data.processors import takes_images
 from ..data.progress import with_progress
 from ..data.records import ROW, format_of
-from ..data.settings import DataSettings
-from ..ignored_flags import Job, refuse_ignored
-from ..storage.folders import load_with_sites, read_results, require_same_weights
-from ..storage.ownership import RESULTS_FILE
+from ..ignored_flags import Job
+from ..storage.folders import fetch_results, load_with_sites, require_same_weights
 from ..tasks import regression
-from .common import model_parser
+from .common import add_reading, model_parser, open_inputs, reading_of, refuse_ignored_flags
 
 BATCH_SIZE = 16
-_READING = ("text_column", "text_pair_column", "image_column", "file_encoding", "header", "sheet", "txt_format")
 
 
 def main(argv: Sequence[str]) -> None:
@@ -72,8 +69,7 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
     parser.add_argument("--output_file", type=Path, help="a .csv, .jsonl or .parquet file; by default, JSON is printed")
     parser.add_argument("--overwrite_output_file", action="store_true", help="replace earlier predictions")
     parser.add_argument("--batch_size", type=int, default=BATCH_SIZE)
-    for name in _READING:
-        parser.add_argument(f"--{name}", help="as for train")
+    add_reading(parser)
     args = parser.parse_intermixed_args(argv)
     for name in ("batch_size", "samples", "max_new_tokens"):
         check_count(f"--{name}", getattr(args, name))
@@ -81,12 +77,8 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
         raise DropAutError(f"--coverage {args.coverage:g}: use a share between 0 and 1, such as 0.9.")
     if args.all_tokens and args.coverage is not None:
         raise DropAutError("--coverage was calibrated while skipping tokens, so it cannot go with --all_tokens.")
-    _refuse_ignored(Job(args))
+    refuse_ignored_flags(Job(args))
     return args
-
-
-def _refuse_ignored(job: Job) -> None:
-    refuse_ignored(job, [name for name, value in vars(job.flags).items() if value])
 
 
 def _is_data(word: str, *, is_wanted: bool) -> bool:
@@ -108,15 +100,14 @@ class _Predictor:
         if self.task.has_classes and self.config.num_labels == 1:  # a reranker's score, or the like, and no class
             self.task = regression.TASK
         self.is_image = takes_images(self.config)
-        path = fetch(args.model, RESULTS_FILE)
-        self._results = read_results(path.parent) if path else {}
+        self._results = fetch_results(args.model)
         self.trained_on: list[str] = self._results.get("run", {}).get("columns", [])
         self._samples = args.samples
         self._mean = args.mean or "arithmetic"
         self._reads_all_tokens = args.all_tokens
         scorers = scorers_of(self._model)
         self._skips = scorers is not None and scorers.skips
-        _refuse_ignored(Job(args, self.task, self.is_image, skips_tokens=self._skips))
+        refuse_ignored_flags(Job(args, self.task, self.is_image, skips_tokens=self._skips))
         self._threshold = None if args.coverage is None else self._threshold_for(args.model, args.coverage)
         self._gives_deviation = self.task is regression.TASK and args.samples is not None
         if self._gives_deviation and "validation_rmse" not in self._results:
@@ -161,7 +152,7 @@ class _Predictor:
 def _print_for_inputs(args: argparse.Namespace) -> None:
     if args.output_file:
         raise DropAutError("--output_file is for a whole file or folder. Name one with --input_file.")
-    _refuse_ignored(Job(args, layouts=()))
+    refuse_ignored_flags(Job(args, layouts=()))
     inputs = args.inputs or ([] if sys.stdin.isatty() else [line.strip() for line in sys.stdin if line.strip()])
     if not inputs:
         raise DropAutError("There is nothing to classify. Give texts or image files after the model.")
@@ -182,22 +173,14 @@ def _print_for_inputs(args: argparse.Namespace) -> None:
 def _predict_for_file(args: argparse.Namespace) -> None:
     if args.inputs or args.text_pair:
         raise DropAutError("Give either --input_file or texts, not both.")
-    given = {name: getattr(args, name) for name in _READING if getattr(args, name) is not None}
-    reading = DataSettings(train_file=str(args.input_file), **given)
-    reading.check()
-    if not args.input_file.exists():
-        raise DropAutError(f"{args.input_file} does not exist. Check the path.")
+    reading_of(args)
     if args.output_file:
         check_target(args.output_file, args.input_file, overwrite=args.overwrite_output_file)
     predict = _Predictor(args)
-    if args.input_file.is_dir() and not predict.is_image:
-        raise DropAutError(f"{args.input_file} is a folder, and {args.model} reads texts. Give it a file of texts.")
     trained_on = predict.trained_on
     if predict.task.writes_text and args.text_column:  # a prompt needs no second part
         trained_on = trained_on[:1]
-    source = Source(args.input_file, reading, trained_on)
-    _refuse_ignored(Job(args, layouts=[source.layout]))
-    names = source.input_columns(reading, trained_on, is_image=predict.is_image)
+    source, names = open_inputs(args, predict.config, trained_on)
     rows = _predicted_rows(predict, source, names, args.batch_size)
     if args.output_file:
         write_rows(args.output_file, rows, source.types)
@@ -209,21 +192,16 @@ def _predict_for_file(args: argparse.Namespace) -> None:
 def _predicted_rows(
     predict: _Predictor, source: Source, names: Sequence[str], batch_size: int
 ) -> Iterator[dict[str, Any]]:
-    def predictions_for(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
-        try:
-            if predict.is_image:
-                return predict([[image_source(row.get(names[0]), source.folder) for row in rows]])
-            return predict(predict.task.inputs_of(predict.config, rows, names))
-        except DropAutError as error:
-            if len(rows) == 1:
-                raise DropAutError(f"{source.path}, row {rows[0][ROW]}: {error}") from None
-        return [prediction for row in rows for prediction in predictions_for([row])]  # to find the row at fault
+    def predictions_for(rows: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
+        if predict.is_image:
+            return predict(source.images(rows, names[0]))
+        return predict(predict.task.inputs_of(predict.config, rows, names))
 
     needed = names[:1] if predict.task.writes_text else names  # a prompt's second part is optional
     empty = array("q")
     for rows in in_batches(tqdm(source.rows(), "Predicting", source.count, unit="row"), batch_size):
         empty.extend(row[ROW] for row in rows if any(is_blank(row.get(name)) for name in needed))
-        for row, prediction in zip(rows, predictions_for(rows), strict=True):
+        for row, prediction in zip(rows, source.naming_bad_row(predictions_for, rows), strict=True):
             yield beside(row, prediction, list(source.types))
     _warn_of_empty_texts(empty, f"{source.path}, row")
 

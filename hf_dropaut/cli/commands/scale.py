@@ -14,6 +14,7 @@ from transformers import AutoConfig
 from hf_dropaut.errors import DropAutError
 from hf_dropaut.inference import Calibration
 from hf_dropaut.methods.temperature import Temperature
+from hf_dropaut.onnx import FULL
 from hf_dropaut.patching.configs import PatchedConfig
 
 from .. import migrations
@@ -128,6 +129,8 @@ def _rescale_into(
     copied = (RECIPE_FILE, HISTORY_FILE) if is_current else (RECIPE_FILE,)
     texts = {file: (source / file).read_text(encoding="utf-8") for file in copied if (source / file).is_file()}
     history = json.loads(texts.get(HISTORY_FILE, "{}"))
+    if (source / FULL).is_file():
+        print("The ONNX files were made before this fit, so they are not kept. For new ones, run export --onnx.")
     with needing_room(target):
         write_run(target, model, data, results, texts, history, size, patched=patched, source=name)
     return results

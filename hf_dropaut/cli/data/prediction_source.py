@@ -1,23 +1,30 @@
 """The file or folder that `predict` reads, and which of its columns the model gets."""
 
+import copy
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 from datasets import Dataset
 from pyarrow import parquet
+from torch.utils.data import DataLoader
 
 from hf_dropaut.errors import DropAutError
+from hf_dropaut.heads.sample import spread
+from hf_dropaut.skipping.answers import LIST_LENGTH
+from hf_dropaut.skipping.trial import MOST_SEARCHED_ROWS
 
-from .cells import as_text
+from .cells import as_text, image_source
 from .columns import are_texts, find_column, header_advice, infer_columns, listed, named, repeats
 from .files import Table
 from .formats import CONLL, LINES, PARQUET, SHEET, TABLE, layout_of, read_rows
 from .image_folders import images_in
 from .names import key_of
+from .processors import encode, takes_images
 from .progress import with_progress
 from .records import ROW, Rows
 from .settings import DataSettings
@@ -55,6 +62,36 @@ class Source:
             return read_rows(self.path, self.options)
         names = (file.relative_to(self.path).as_posix() for file in images_in(self.path))
         return ({"image": name, ROW: number} for number, name in enumerate(names, 1))
+
+    def images(self, rows: Sequence[dict[str, Any]], name: str) -> list[list[Any]]:
+        return [[image_source(row.get(name), self.folder) for row in rows]]
+
+    def naming_bad_row(self, read: Callable[[Any], Any], rows: Sequence[dict[str, Any]]) -> Any:
+        """`read(rows)`. If that fails, they are read one by one, so that the error can name the row."""
+        try:
+            return read(rows)
+        except DropAutError as error:
+            if len(rows) == 1:
+                raise DropAutError(f"{self.path}, row {rows[0][ROW]}: {error}") from None
+            for row in rows:
+                self.naming_bad_row(read, [row])
+            raise
+
+    def sample_batches(self, names: Sequence[str], config: Any, processor: Any) -> DataLoader[Any]:
+        """Batches from all over the source. Each has consecutive rows, by whose order a reranker is judged."""
+        kept = set(spread(-(-self.count // LIST_LENGTH), MOST_SEARCHED_ROWS // LIST_LENGTH).tolist())
+        sample: Any = [
+            {name: row.get(name) for name in (*names, ROW)}
+            for index, row in enumerate(self.rows())
+            if index // LIST_LENGTH in kept
+        ]
+        processor = copy.deepcopy(processor)  # encoding may give it a length limit, which must not be saved
+
+        def batch_of(rows: Sequence[dict[str, Any]]) -> dict[str, Any]:
+            columns = self.images(rows, names[0]) if takes_images(config) else [[row[n] for row in rows] for n in names]
+            return dict(encode(config, processor, columns))
+
+        return DataLoader(sample, LIST_LENGTH, collate_fn=partial(self.naming_bad_row, batch_of))
 
     def input_columns(self, settings: DataSettings, trained_on: Sequence[str], *, is_image: bool) -> list[str]:
         """Those that the flags name, or else the model's own. Only a model that names none gets inferred ones."""

@@ -75,8 +75,17 @@ def loading_note(saved: PreTrainedModel, *, has_learned_file: bool) -> str:
 def default_name(model: PreTrainedModel, results: Mapping[str, Any]) -> str:
     """The model's name until it has a repository."""
     run = results.get("run", {})
-    parts = (run.get("base_model") or _architecture(model.config), run.get("dataset"), "dropaut")
+    parts = (_origin(results).get("base_model") or _architecture(model.config), run.get("dataset"), "dropaut")
     return "-".join(part.rpartition("/")[2] for part in parts if part)
+
+
+def _origin(results: Mapping[str, Any]) -> Mapping[str, Any]:
+    """The facts of the command that made the model: `train` or `fit-skipping`."""
+    return results.get("run") or results.get("fit_skipping", {})
+
+
+def reads_pairs(results: Mapping[str, Any]) -> bool:
+    return bool(_origin(results).get("pairs"))
 
 
 def _architecture(config: Any) -> str:
@@ -105,7 +114,7 @@ def build_card(
         license=results.get("license"),
         library_name="transformers",
         pipeline_tag=pipeline,
-        base_model=run.get("base_model"),
+        base_model=_origin(results).get("base_model"),
         datasets=[run["dataset_id"]] if run.get("dataset_id") else None,
         tags=["hf_dropaut", "dropout"],
         eval_results=_eval_results(task, pipeline, results, scored) if run else None,
@@ -123,7 +132,7 @@ def build_card(
     gives_score = len(classes) == 1 and (task.has_classes or classes == ["LABEL_0"])
     settings = read_record(config).settings
     source = json.dumps(repo or PLACEHOLDER)
-    arguments = task.usage(is_image, run.get("pairs", False), config)
+    arguments = task.usage(is_image, reads_pairs(results), config)
     return ModelCard.from_template(
         data,
         template_str=TEMPLATE.read_text(encoding="utf-8"),
@@ -140,6 +149,7 @@ def build_card(
         usage=_usage(pipeline, source, needs_package, arguments),
         whole_usage=_usage_with_load(pipeline, source, is_image=is_image) if has_extras else None,
         skipped=skipped,
+        cross_encoder_source=source if skipped and not is_image and (reads_pairs(results) or gives_score) else None,
         note=note,
         max_length=max_length,
         results=results,

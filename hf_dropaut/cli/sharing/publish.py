@@ -3,12 +3,15 @@
 import shlex
 import shutil
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from hf_dropaut.errors import DropAutError
 from hf_dropaut.inference.export import export_plain
+from hf_dropaut.onnx import FULL
 from hf_dropaut.patching.configs import PatchedConfig
+from hf_dropaut.saved.checksum import file_hash
 from hf_dropaut.saved.learned import LEARNED_FILE, read_metadata
 
 from ..reporting.card import check_licence, skipped_share
@@ -29,6 +32,7 @@ from ..storage.ownership import staged, written_by_us
 from ..storage.sentence_transformers import copy_sentence_transformers_files
 from ..tasks import Task
 from .hub import Repository, ensure_repo, upload
+from .onnx_files import add_onnx, check_exportable, current_onnx_files
 
 # What an earlier model may have left in the repository. Whatever this one does not replace is deleted.
 _OUTDATED = (
@@ -39,17 +43,39 @@ _OUTDATED = (
 )
 
 
-def export(source: Path, target: Path, *, overwrite: bool = False, licence: str | None = None) -> None:
-    """Write the plain export of the model in `source`, with its processor, card and plots."""
+# From the model's task, config and processor: any batches to judge an int8 file on, and any test set.
+FindRows = Callable[[Task, Any, Any], tuple[Any, Any]]
+
+
+def export(
+    source: Path,
+    target: Path,
+    *,
+    overwrite: bool = False,
+    licence: str | None = None,
+    onnx_rows: FindRows | None = None,
+    renew_onnx: bool = False,
+) -> None:
+    """Write the plain export of the model in `source`, with its processor, card, plots and own ONNX files.
+
+    With `onnx_rows` it makes ONNX files if the model has none, or in any case with `renew_onnx`.
+    """
     if target.resolve() == source.resolve():
         raise DropAutError(f"The export would replace the run in {source}. Choose another folder.")
     check_licence(licence)
     with locked(target):
         check_replaceable(target, overwrite=overwrite)
         task, model, processor = load_with_sites(str(source))
+        kept = [] if renew_onnx else current_onnx_files(source, model)
+        rows = None
+        if onnx_rows and FULL not in kept:
+            check_exportable(task)
+            kept, rows = [], onnx_rows(task, model.config, processor)
         plain = export_plain(model)
         with needing_room(target), staged(target) as stage:
-            _write(stage, source, task, model, processor, plain, None, licence)
+            _write(stage, source, task, model, processor, plain, kept, None, licence)
+        if rows:
+            add_onnx(target, *rows)
 
 
 def push(
@@ -73,27 +99,39 @@ def push(
     repository = ensure_repo(repo, private=private, licence=licence, advice=advice)
     task, model, processor = load_with_sites(str(source))
     plain = None if patched and isinstance(model.config, PatchedConfig) else plain_if_foldable(model)
+    onnx_files = current_onnx_files(source, model)
     with tempfile.TemporaryDirectory() as stage:
         with needing_room(f"a copy in {tempfile.gettempdir()}", f"Free some space, or set TMPDIR. {advice}"):
-            _write(Path(stage), source, task, model, processor, plain, repository.name, licence)
+            _write(Path(stage), source, task, model, processor, plain, onnx_files, repository.name, licence)
         upload(Path(stage), repository.name, advice=advice, outdated=_OUTDATED)
     return repository
 
 
 def _write(
-    stage: Path, source: Path, task: Task, model: Any, processor: Any, plain: Any, repo: str | None, licence: str | None
+    stage: Path,
+    source: Path,
+    task: Task,
+    model: Any,
+    processor: Any,
+    plain: Any,
+    onnx_files: list[str],
+    repo: str | None,
+    licence: str | None,
 ) -> None:
     """Files are written afresh or copied by name, so checkpoints, logs and the recipe's paths stay behind."""
     is_current = not describes_other_weights(source)
     copied = [name for name in PLOTS if is_current and (source / name).is_file()]
     if (source / LEARNED_FILE).is_file() and read_metadata(source / LEARNED_FILE) is None:  # it only lists the rates
         copied.append(LEARNED_FILE)
-    for name in copied:
+    for name in (*copied, *onnx_files):
         (stage / name).parent.mkdir(exist_ok=True)
         shutil.copyfile(source / name, stage / name)
     has_card = is_current and CARD_FILE in written_by_us(source) and (source / CARD_FILE).is_file()
     card = source / CARD_FILE if has_card else None
     results = read_results(source) if is_current else {}
+    measured = {file["name"]: file["sha256"] for file in results.get("onnx", {}).get("files", ())}
+    if measured != {name: file_hash(stage / name) for name in onnx_files if name.endswith(".onnx")}:
+        results.pop("onnx", None)
     write_model_folder(stage, task, model, processor, results, plain=plain, card=card, repo=repo, licence=licence)
     copy_sentence_transformers_files(str(source), stage)
     if plain is not None and skipped_share(model):

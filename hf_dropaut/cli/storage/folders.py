@@ -20,6 +20,7 @@ from hf_dropaut.saved.learned import LEARNED_FILE, restore_learned, save_learned
 from .. import migrations
 from ..reporting.card import build_card, default_name, loading_note, needs_package
 from ..reporting.card_updates import copy_card
+from ..reporting.onnx_section import write_onnx_section
 from ..reporting.plots import PLOTS
 from ..tasks import Task, load_trained
 from .ownership import RESULTS_FILE, check_ours, written_by_us
@@ -28,7 +29,7 @@ from .sentence_transformers import SETTINGS_FILES
 CARD_FILE = "README.md"
 HISTORY_FILE = "history.json"
 _MODEL_FILES = (RESULTS_FILE, "config.json", "model.safetensors", CARD_FILE, LEARNED_FILE)
-# Transformers reads these wherever it finds them, so another model's would change how ours takes its inputs.
+# Transformers and serving engines read these wherever they find them, so another model's would be taken for ours.
 INPUT_FILES = (
     "special_tokens_map.json",
     "added_tokens.json",
@@ -38,6 +39,8 @@ INPUT_FILES = (
     "processor_config.json",
     "generation_config.json",
     *SETTINGS_FILES,
+    "onnx/*.onnx",
+    "onnx/*.onnx[._]data",
 )
 _CHECKSUM = "weights_checksum"
 
@@ -100,12 +103,18 @@ def write_model_folder(
     else:
         plots = {name: caption for name, caption in PLOTS.items() if (folder / name).is_file()}
         build_card(task, model, processor, results, plots, **options).save(folder / CARD_FILE)
-    if "run" in results:
-        results = {**results, _CHECKSUM: weights_checksum(folder)}
-        results.pop("learned_checksum", None)
-        if (folder / LEARNED_FILE).is_file():
-            results["learned_checksum"] = file_hash(folder / LEARNED_FILE)
-        (folder / RESULTS_FILE).write_text(json.dumps(results, indent=2) + "\n", encoding="utf-8")
+    write_onnx_section(folder / CARD_FILE, task, model.config, processor, results, repo)
+    if results.keys() & {"run", "fit_skipping", "onnx"}:
+        write_results(folder, results, folder)
+
+
+def write_results(target: Path, results: Mapping[str, Any], described: Path) -> None:
+    """Write results.json into `target`, with the checksums of the model in the folder `described`."""
+    results = {**results, _CHECKSUM: weights_checksum(described)}
+    results.pop("learned_checksum", None)
+    if (described / LEARNED_FILE).is_file():
+        results["learned_checksum"] = file_hash(described / LEARNED_FILE)
+    (target / RESULTS_FILE).write_text(json.dumps(results, indent=2) + "\n", encoding="utf-8")
 
 
 def load_with_sites(name: str) -> tuple[Task, Any, Any]:
@@ -138,7 +147,15 @@ def describes_other_weights(folder: Path) -> bool:
 
 
 def read_results(folder: Path) -> dict[str, Any]:
-    """The results of the run that wrote this folder. Empty for a model that was saved some other way."""
+    """The results of the command that wrote this folder. Empty for a model that was saved some other way."""
     path = folder / RESULTS_FILE
     results = json.loads(path.read_text(encoding="utf-8")) if path.is_file() else {}
-    return migrations.results(results) if "run" in results and "drop_rates" in results else {}
+    if "run" in results and "drop_rates" in results:
+        return migrations.results(results)
+    return results if _CHECKSUM in results else {}
+
+
+def fetch_results(name: str) -> dict[str, Any]:
+    """The same for a folder or a Hub id."""
+    path = fetch(name, RESULTS_FILE)
+    return read_results(path.parent) if path else {}

@@ -85,6 +85,8 @@ def staged(folder: Path, *, replaces_all: bool = True) -> Iterator[Path]:
             (stage / name).replace(folder / name)
         for name in set(outdated) - new.keys():
             (folder / name).unlink(missing_ok=True)
+            with suppress(OSError):
+                (folder / name).parent.rmdir()  # if that left a subfolder empty
         _write_ledger(folder, {name: hashes for name, hashes in old.items() if name not in outdated} | new)
     finally:
         shutil.rmtree(stage)

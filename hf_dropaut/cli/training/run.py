@@ -14,6 +14,7 @@ from accelerate import Accelerator
 from torch import nn
 
 from hf_dropaut.errors import DropAutError
+from hf_dropaut.onnx import require_onnx
 from hf_dropaut.saved.checksum import weights_checksum
 from hf_dropaut.steering import Steering
 
@@ -21,6 +22,7 @@ from ..data.report import describe_reading
 from ..data.splits import with_validation_in_train
 from ..ignored_flags import changed_flags, check_none_ignored
 from ..sharing.hub import ensure_repo
+from ..sharing.onnx_files import add_onnx, check_exportable, judging_batches
 from ..sharing.publish import push
 from ..storage.disk import locked, needing_room
 from ..storage.folders import HISTORY_FILE, RESULTS_FILE, check_replaceable, check_run_folder
@@ -74,6 +76,8 @@ def train(settings: TrainSettings, typed: Collection[str] = ()) -> dict[str, Any
     settings.check()
     if settings.output_dir is None:
         raise DropAutError("Say where the model should go with --output_dir.")
+    if settings.onnx:
+        require_onnx()
     folder = Path(settings.output_dir)
     accelerator = start_accelerator(folder, settings.mixed_precision, split_commas(settings.report_to) or ())
     with ExitStack() as stack:
@@ -114,6 +118,8 @@ def _train_in(
     settings = with_defaults(settings, setup.config, len(data.train.labels), accelerator.num_processes)
     settings.check()  # again, now that the task is known
     check_none_ignored(settings, typed)
+    if settings.onnx:
+        check_exportable(data.task)
     recipe = resolved_recipe(settings)
     identity = _identity(recipe, setup, accelerator.num_processes) | {GIVEN: given}
     recipe_text = yaml.safe_dump(recipe, sort_keys=False, allow_unicode=True)
@@ -152,6 +158,8 @@ def _train_in(
     with needing_room(folder, RESUME_WITH_ROOM):
         write_run(folder, model, data, results, texts, history, size, patched=settings.patched)
     promote(work, folder, RETRAIN)
+    if settings.onnx:
+        add_onnx(folder, judging_batches(data.validation), data.test)
     if settings.push_to_hub:
         repository = push(folder, repo, private=settings.private, patched=settings.patched)
         results["url"] = repository.url
