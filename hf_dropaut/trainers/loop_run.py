@@ -71,7 +71,7 @@ class LoopRun(Run):
         if train is None:
             raise UnavailableError("steer was not given the training batches as train=")
         if not hasattr(train, "__len__") or isinstance(getattr(train, "dataset", train), IterableDataset):
-            raise UnavailableError("a stream cannot be read ahead")
+            raise UnavailableError("the training set is a stream, which cannot be sampled before training")
         batch_size = getattr(train, "batch_size", None) or count_rows(next(iter(train)))
         rows = min(most // processes.count(), round(share * self.total_steps * batch_size))
         return map(self._on_device, sample_batches(train, max(rows, 1)))

@@ -75,7 +75,7 @@ def steer(
     if isinstance(target, nn.Module):
         check_count("total_steps", total_steps)
         if total_steps is None:
-            raise DropAutError("Pass total_steps=, the number of optimiser steps in the run. It sets the rule's speed.")
+            raise DropAutError("Pass total_steps=, the number of optimiser steps in the whole run.")
         if held_out is None and schedule is None:
             raise DropAutError("Pass held_out=, a loader of batches that are never trained on.")
         run = LoopRun(target, train=train, held_out=held_out, loss_fn=loss_fn, total_steps=total_steps, epochs=epochs)

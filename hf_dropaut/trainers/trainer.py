@@ -1,5 +1,6 @@
 """`steer(trainer)`: a callback, and a wrapper of this one trainer's `train`, since no callback hears of a failure."""
 
+import re
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import wraps
@@ -11,6 +12,7 @@ from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, get_last_checkpoin
 
 from .. import processes
 from ..errors import DropAutError
+from ..files import atomic_write
 from ..methods import Outlook, states
 from ..methods.dropout.checks import check_optimizer
 from ..patching.adapters import save_sites_with_prompts
@@ -18,7 +20,6 @@ from ..patching.migrations import format_1
 from ..sites.pretrained import is_pretrained
 from ..steering import Steering
 from .attributes import replaced
-from .card import add_to_card
 from .held_out import choose_held_out
 from .rows import is_indexable
 from .set_aside import SetAside, check_loader_reads, set_aside
@@ -26,6 +27,8 @@ from .trainer_run import TrainerRun, TrainingLosses
 
 STATE_KEY = "hf_dropaut"
 _LIBRARIES = ("transformers", "trl", "sentence_transformers")  # whose loaders read `train_dataset`
+_START = "<!-- hf_dropaut -->"
+_END = "<!-- /hf_dropaut -->"
 
 
 def steer_trainer(trainer: Trainer, steering: Steering, held_out: Any, epochs: float | None, holds_out: bool) -> None:
@@ -61,7 +64,7 @@ def _describe_in_cards(trainer: Trainer, steering: Steering) -> None:
 
     def describe(folder: str) -> None:
         if steering.history and trainer.is_world_process_zero():
-            add_to_card(folder, steering.summary())
+            _add_to_card(folder, steering.summary())
 
     @wraps(create_model_card)
     def create_with_summary(*args: Any, **kwargs: Any) -> None:
@@ -213,3 +216,15 @@ class SteerTraining(TrainerCallback):
 
     def _has_stock_loader(self) -> bool:
         return self.trainer.get_train_dataloader.__module__.partition(".")[0] in _LIBRARIES
+
+
+def _add_to_card(folder: str | Path, summary: str) -> None:
+    """Put a run's summary at the end of the folder's card, in place of any earlier one."""
+    card = Path(folder, "README.md")
+    if not card.is_file():
+        return
+    text = re.sub(f"{_START}.*?{_END}", "", card.read_text(encoding="utf-8"), flags=re.DOTALL).rstrip()
+    quoted = "\n".join(f"    {line}" for line in summary.splitlines())
+    section = f"{_START}\n## What hf_dropaut did\n\nThis run used `hf_dropaut.steer`.\n\n{quoted}\n{_END}"
+    with atomic_write(card) as draft:
+        draft.write_text(f"{text}\n\n{section}\n", encoding="utf-8")

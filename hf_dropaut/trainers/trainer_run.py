@@ -147,7 +147,7 @@ class TrainerRun(Run):
     def training_batches(self, share: float, most: int) -> Iterator[Batch]:
         trainer = self.trainer
         if not is_indexable(trainer.train_dataset):
-            raise UnavailableError("a stream cannot be read ahead")
+            raise UnavailableError("the training set is a stream, which cannot be sampled before training")
         if not self._loader_reads_all():
             raise UnavailableError("the trainer's loader leaves out some of the training set")
         rows_trained_on = self.total_steps * trainer.args.gradient_accumulation_steps * self._rows_per_batch
