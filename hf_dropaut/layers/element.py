@@ -31,9 +31,8 @@ class AutoDropout(LevelDropout, ScaleVector):
             raise DropAutError(f"width={width!r}: give the number of features. A drop rate goes in rate=.")
         is_paper = settings.mode == "paper"
         rate = HAND_PLACED_RATE if settings.rate is None else settings.rate
-        super().__init__(
-            ELEMENT, paper.STARTING_RATE if is_paper else rate, settings.rate_range, steered=settings.is_steered
-        )
+        starting_rate = paper.STARTING_RATE if is_paper else rate
+        super().__init__(ELEMENT, starting_rate, settings.rate_range, steered=settings.is_steered)
         self.width = width
         self.dim = dim
         self.settings = settings

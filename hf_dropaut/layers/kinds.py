@@ -16,19 +16,13 @@ UNLISTED_MAX_RATE = 0.2  # for a kind that is asked for in a family that does no
 
 @dataclass(frozen=True)
 class Kind:
-    """Attributes:
-    place: Where in a model it goes; see `sites.Site`.
-    mask_shape: From the shape of the input, with the features last. Values that share an entry are dropped together.
-    rescaled: Whether what is kept is divided by the keep rate, which preserves the mean.
-    max_rates: The rate at full strength, for each family that has this kind by default.
-    on_request: Those of them where it does not rise unless it is named. Their state dicts hold its sites all the same.
-    """
+    """`mask_shape` takes the input's shape, with the features last. Values that share an entry are dropped together."""
 
-    place: str
+    place: str  # where in a model it goes; see `sites.Site`
     mask_shape: Callable[[Sequence[int]], Sequence[int]]
-    rescaled: bool = True
-    max_rates: Mapping[str, float] = field(default_factory=dict)
-    on_request: tuple[str, ...] = ()
+    rescaled: bool = True  # whether what is kept is divided by the keep rate, which preserves the mean
+    max_rates: Mapping[str, float] = field(default_factory=dict)  # at full strength, in each family that has this kind
+    on_request: tuple[str, ...] = ()  # those where it rises only if named. State dicts hold its sites all the same.
 
 
 KINDS = {

@@ -21,31 +21,21 @@ def logit(rate: float) -> float:
 
 
 class LevelDropout(nn.Module):
-    """The identity at inference. Its one tensor is the buffer `level`, the logit of the rate, always in fp32.
-
-    Attributes:
-        own_rate: The rate at strength 0: the one that the model came with, or that the user gave.
-        is_lifted: Whether `own_rate` is the settings' `rate_if_zero`, in place of the model's 0.
-        max_rate: The rate at full strength.
-        is_chosen: Whether the user asked for this kind by name.
-        dim: The feature axis.
-        prefix_tokens: How many tokens at the start are never dropped.
-        fills: Whether a dropped token becomes a fixed vector, and not zeros.
-    """
+    """The identity at inference. Its one tensor is the buffer `level`, the logit of the rate, always in fp32."""
 
     level: Tensor
-    own_rate = 0.0
-    is_lifted = False
-    is_chosen = False
-    dim = -1
-    prefix_tokens = 0
-    fills = False
+    own_rate = 0.0  # the rate at strength 0: the one that the model came with, or that the user gave
+    is_lifted = False  # whether `own_rate` is the settings' `rate_if_zero`, in place of the model's 0
+    is_chosen = False  # whether the user asked for this kind by name
+    dim = -1  # the feature axis
+    prefix_tokens = 0  # how many tokens at the start are never dropped
+    fills = False  # whether a dropped token becomes a fixed vector, and not zeros
 
     def __init__(self, kind: str, rate: float, bounds: tuple[float, float] = (0.0, 1.0), *, steered: bool) -> None:
         super().__init__()
         self.kind = kind
         self.steered = steered
-        self.max_rate = KINDS[kind].max_rates.get(DENSE, UNLISTED_MAX_RATE)
+        self.max_rate = KINDS[kind].max_rates.get(DENSE, UNLISTED_MAX_RATE)  # the rate at full strength
         self.bounds = (min(bounds[0], MAX_RATE), min(bounds[1], MAX_RATE))
         self.starting_rate = self.clamped(rate)
         self.site: Any = None  # set by whoever places the layer

@@ -12,7 +12,7 @@ from transformers.conversion_mapping import get_checkpoint_conversion_mapping, r
 from transformers.models.auto import image_processing_auto, modeling_auto, tokenization_auto
 
 from . import networks
-from .configs import MODEL_TYPE, PatchedConfig, forget_patch, stock_type_of, with_origin
+from .configs import MODEL_TYPE, ORIGIN, PatchedConfig, forget_patch, stock_type_of
 from .hub_card import upload_with_note
 from .models import PatchedModel, building
 from .record import Record
@@ -31,7 +31,7 @@ class SavedConfig(PreTrainedConfig):
     @classmethod
     def from_dict(cls, config_dict: dict[str, Any], **options: Any) -> Any:
         patched = patched_config_class(CONFIG_MAPPING[stock_type_of(config_dict)])
-        return patched.from_dict(with_origin(config_dict, options.get("name_or_path")), **options)
+        return patched.from_dict(config_dict | {ORIGIN: str(options.get("name_or_path"))}, **options)
 
 
 AutoConfig.register(MODEL_TYPE, SavedConfig, exist_ok=True)

@@ -16,7 +16,7 @@ from .record import Record
 
 MODEL_TYPE = "hf_dropaut"
 STOCK_TYPE = "stock_model_type"
-_ORIGIN = "_dropaut_origin"
+ORIGIN = "_dropaut_origin"  # the checkpoint that the config was read from
 _CHANGED = "_dropaut_changed_rates"
 _GUARDED = "guarded"
 _GUARD = (
@@ -49,7 +49,7 @@ class PatchedConfig:
     def to_dict(self) -> dict[str, Any]:
         """Where the stock class would predict differently, hide a field behind a message that it fails on."""
         fields = self.stock_class.to_dict(self)
-        for key in (_ORIGIN, _CHANGED):
+        for key in (ORIGIN, _CHANGED):
             fields.pop(key, None)
         if self.dropaut["changes_inference"] and (name := _guarded_field(self.stock_class, fields)):
             fields["dropaut"][_GUARDED] = {name: fields[name]}
@@ -63,18 +63,13 @@ class PatchedConfig:
     def get_config_dict(cls, path: str | os.PathLike[str], **options: Any) -> tuple[dict[str, Any], dict[str, Any]]:
         fields, unused = cls.stock_class.get_config_dict(path, **options)
         if fields.get("model_type") == MODEL_TYPE:
-            fields |= {"model_type": fields[STOCK_TYPE], _ORIGIN: str(path)}
+            fields |= {"model_type": fields[STOCK_TYPE], ORIGIN: str(path)}
         return fields, unused
-
-
-def with_origin(fields: dict[str, Any], path: object) -> dict[str, Any]:
-    """Note which checkpoint these config fields were read from."""
-    return {**fields, _ORIGIN: str(path)}
 
 
 def came_with_checkpoint(config: Any) -> bool:
     """Whether the weights being loaded lie beside the file that this patched config was read from."""
-    return getattr(config, _ORIGIN, None) == config.name_or_path
+    return getattr(config, ORIGIN, None) == config.name_or_path
 
 
 def note_changes(config: Any, names: Iterable[str]) -> None:
@@ -95,7 +90,7 @@ def forget_changes(config: Any) -> None:
 
 def forget_patch(config: Any) -> None:
     config.__class__ = config.stock_class
-    for key in ("dropaut", _ORIGIN, _CHANGED):
+    for key in ("dropaut", ORIGIN, _CHANGED):
         vars(config).pop(key, None)
 
 

@@ -25,7 +25,10 @@ def with_given_rates(model: Any, sites: Sequence[Site]) -> list[Site]:
     if not changed_rate_fields(model.config):
         return list(sites)
     present = {site.name: site for site in patchable_sites(model) if site.stock_rates}
-    sites = [_held_as(site, present.get(site.name, site)) for site in sites]
+    sites = list(sites)
+    for index, site in enumerate(sites):
+        if not site.stock_rates and (now := present.get(site.name)):
+            sites[index] = replace(site, dropout=now.dropout, rates=now.rates)
     given = _sites_given_a_rate(model, sites)
     return [replace(site, follows_config=True) if site.name in given else site for site in sites]
 
@@ -52,10 +55,6 @@ def _sites_given_a_rate(model: Any, sites: Sequence[Site]) -> set[str]:
     with torch.device("meta"):
         other = model.stock_class(config)
     return {site.name for site in sites if stock_rate(model, site) != stock_rate(other, site)}
-
-
-def _held_as(site: Site, present: Site) -> Site:
-    return site if site.stock_rates else replace(site, dropout=present.dropout, rates=present.rates)
 
 
 def _other_rate(value: Any) -> Any:

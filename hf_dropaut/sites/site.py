@@ -16,55 +16,30 @@ PATCHED, SCALE_ONLY, STOCK = "patched", "scale", "stock"
 
 @dataclass(frozen=True)
 class Site:
-    """Paths are relative to the patched model.
+    """Paths are relative to the patched model."""
 
-    Attributes:
-        name: What users call the site.
-        order: Its position in the forward pass.
-        path: The module whose input or output is dropped.
-        side: "input", "output", or "self" for a layer that was placed by hand.
-        width: The number of features, which lie on axis `dim`.
-        dropout: The stock dropout module that the site stands in for.
-        rates: The paths of any other attributes that hold a rate which it stands in for.
-        call: Which of the `calls` calls of the module this is.
-        sink: A linear layer that alone reads the result, so that a scale vector can be folded into it.
-        source: Modules and parameters whose sum is dropped, which can absorb a scale vector instead.
-        head: Whether this is the classifier's input.
-        default: Whether the site is patched when `sites` is None.
-        place: What the values are: "hidden" states, a residual "branch", an "embedding", or the "input" of
-            the model or of a "lora" adapter.
-        spared: How many tokens at the start are never dropped.
-        shortens: Whether dropped tokens can leave the sequence.
-        optional: Whether a state dict may lack the site's layer.
-        idle: Whether the call never comes, in a block that the model runs several times. Stored files hold it.
-        follows_config: Whether its rate was given on loading, and so goes before any in the settings.
-        kind: A key of `layers.kinds.KINDS`.
-        role: "patched"; "scale" for a layer that drops as the stock model does and only holds a scale vector;
-            or "stock" for no layer.
-    """
-
-    name: str
-    order: int
-    path: str
-    side: str
-    width: int
-    dim: int = -1
-    dropout: str | None = None
-    rates: tuple[str, ...] = ()
-    call: int = 0
+    name: str  # what users call the site
+    order: int  # its position in the forward pass
+    path: str  # the module whose input or output is dropped
+    side: str  # "input", "output", or "self" for a layer that was placed by hand
+    width: int  # the number of features
+    dim: int = -1  # the axis that they lie on
+    dropout: str | None = None  # the stock dropout module that the site stands in for
+    rates: tuple[str, ...] = ()  # the paths of any other attributes that hold a rate which it stands in for
+    call: int = 0  # which of the `calls` calls of the module this is
     calls: int = 1
-    sink: str | None = None
-    source: tuple[str, ...] = ()
-    head: bool = False
-    default: bool = True
-    place: str = "hidden"
-    spared: int = 0
-    shortens: bool = False
-    optional: bool = False
-    idle: bool = False
-    follows_config: bool = False
-    kind: str = ELEMENT
-    role: str = STOCK
+    sink: str | None = None  # a linear layer that alone reads the result, so that a scale vector can be folded into it
+    source: tuple[str, ...] = ()  # modules and parameters whose sum is dropped, which can absorb a vector instead
+    head: bool = False  # whether this is the classifier's input
+    default: bool = True  # whether the site is patched when `sites` is None
+    place: str = "hidden"  # "hidden" states, a residual "branch", an "embedding", or the model's "input" or a "lora"'s
+    spared: int = 0  # how many tokens at the start are never dropped
+    shortens: bool = False  # whether dropped tokens can leave the sequence
+    optional: bool = False  # whether a state dict may lack the site's layer
+    idle: bool = False  # whether the call never comes, in a block that the model runs several times. Files hold it.
+    follows_config: bool = False  # whether its rate was given on loading, and so goes before any in the settings
+    kind: str = ELEMENT  # a key of `layers.kinds.KINDS`
+    role: str = STOCK  # PATCHED; SCALE_ONLY to drop as the stock model does, and only hold a vector; STOCK for no layer
 
     @property
     def stock_rates(self) -> tuple[str, ...]:

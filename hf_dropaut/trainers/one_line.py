@@ -10,7 +10,7 @@ from ..batches import LossFunction
 from ..errors import DropAutError, check_count
 from ..layers.config import KindsChoice
 from ..methods import Options
-from ..methods.dropout.schedule import Schedule
+from ..methods.dropout.controller import Schedule
 from ..patching.adapters import save_sites_with_prompts
 from ..steering import Steering
 from .loop_run import LoopRun

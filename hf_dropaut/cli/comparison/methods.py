@@ -75,13 +75,10 @@ def settings_for(training: str, base: TrainSettings) -> TrainSettings:
     if (match := _STRENGTH.fullmatch(training)) or training in SEARCHES[OPTUNA]:
         return replace(steered, variant="level", drop_rate=None, strength=float(match[1]) if match else 1.0)
     if match := _PAPER.fullmatch(training):
+        variant = match[1] or "bottleneck"
         scaling = "train" if match[2] else "test"
-        return replace(
-            unsteered, variant=match[1] or "bottleneck", dropaut_mode="paper", scaling=scaling, drop_rate=None
-        )
+        return replace(unsteered, variant=variant, dropaut_mode="paper", scaling=scaling, drop_rate=None)
     if (match := _FIXED.fullmatch(training)) or training == CONCRETE:
-        rate = float(match[1]) if match else 0.1
-        return replace(
-            unsteered, variant="fixed", dropaut_mode="steered", scaling=None, drop_rate=rate, constraint=None
-        )
+        fixed = replace(unsteered, variant="fixed", dropaut_mode="steered", scaling=None, constraint=None)
+        return replace(fixed, drop_rate=float(match[1]) if match else 0.1)
     raise DropAutError(f"--methods {training} is unknown. Choose from {HELP}.")

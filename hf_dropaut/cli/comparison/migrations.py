@@ -7,6 +7,8 @@ from ..training.settings import TrainSettings
 from .methods import DEFAULT, UNIFORM
 from .table import Runs
 
+_NEW_FOLDER = "To compare only runs of this release, use a new --output_dir."
+
 
 def continue_settings(base: TrainSettings, done: Runs) -> TrainSettings:
     """Give `base` the defaults that the finished runs had, and their variant and kinds if an earlier rule steered."""
@@ -16,7 +18,7 @@ def continue_settings(base: TrainSettings, done: Runs) -> TrainSettings:
     earlier = {name: run["settings"] for (name, _), run in done.items() if GAIN in run["settings"]}
     if not earlier:
         return base
-    warnings.warn("An earlier rule steered the finished runs. For today's alone, use a new folder.", stacklevel=2)
+    warnings.warn(f"The finished runs used an earlier release's steering rule. {_NEW_FOLDER}", stacklevel=2)
     return base.continuing(earlier.get(DEFAULT) or {"kinds": next(iter(earlier.values())).get("kinds")})
 
 
@@ -24,8 +26,4 @@ def warn_of_older_defaults(reused: Runs) -> None:
     """Runs without scores by groups of rows date from before the default ended with a temperature."""
     defaults = [run for (name, _), run in reused.items() if name == DEFAULT]
     if any(not run["scores"][UNIFORM].get("without_group") for run in defaults):
-        warnings.warn(
-            "An earlier release made the finished runs of `default`, with its own rule and no temperature. "
-            "For today's alone, use a new folder.",
-            stacklevel=2,
-        )
+        warnings.warn(f"The runs of `default` used an earlier rule and no temperature. {_NEW_FOLDER}", stacklevel=2)

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from accelerate import Accelerator
+
 from hf_dropaut.errors import DropAutError, TrainingStoppedError
 from hf_dropaut.layers import all_layers
 
@@ -18,28 +19,17 @@ from ..training.loop import TrainingLoop
 from ..training.metrics import score
 from ..training.settings import TrainSettings
 from ..training.setup import Setup, build_model, set_up, task_of
+from . import methods
 from .identity import changed_settings, check_same_run, hash_files
-from .methods import (
-    CONCRETE,
-    DEFAULT,
-    MONTE_CARLO,
-    OPTUNA,
-    SCALE,
-    SEARCHES,
-    STOCK,
-    UNIFORM,
-    members,
-    runs_for,
-    settings_for,
-)
+from .methods import CONCRETE, DEFAULT, MONTE_CARLO, OPTUNA, SCALE, SEARCHES, STOCK, UNIFORM
 from .migrations import continue_settings, warn_of_older_defaults
 from .scoring import score_ways
 from .table import RUNS_FILE, Runs, read_runs, update_runs
 
 
-def run_all(base: TrainSettings, methods: Sequence[str], seeds: Sequence[int], folder: Path) -> Iterator[str]:
+def run_all(base: TrainSettings, names: Sequence[str], seeds: Sequence[int], folder: Path) -> Iterator[str]:
     """Do the runs that `folder` lacks, and yield a line about each."""
-    wanted = runs_for(methods)
+    wanted = methods.runs_for(names)
     base = replace(base, task=task_of(base).name)
     _check(base, wanted)
     done = read_runs(folder)
@@ -51,7 +41,7 @@ def run_all(base: TrainSettings, methods: Sequence[str], seeds: Sequence[int], f
     pending: dict[int, dict[str, TrainSettings]] = {}
     reused: Runs = {}
     for seed, name in itertools.product(seeds, wanted):
-        settings = replace(settings_for(name, base), seed=seed)
+        settings = replace(methods.settings_for(name, base), seed=seed)
         run = done.get((name, seed))
         if run:
             check_same_run(f"{name}, seed {seed}, in {folder / RUNS_FILE}", run, settings, files)
@@ -134,7 +124,7 @@ def run_one(
 
 def _check(base: TrainSettings, wanted: dict[str, set[str]]) -> None:
     for name, ways in wanted.items():
-        settings_for(name, base).check()
+        methods.settings_for(name, base).check()
         if ways != {UNIFORM} and not task_of(base).has_classes:
             raise DropAutError(
                 f"+scale and +mc are for classifiers, not for --task {task_of(base).name}. Leave them out."
@@ -144,5 +134,5 @@ def _check(base: TrainSettings, wanted: dict[str, set[str]]) -> None:
         if base.retrain_on_all and (SCALE in ways or name == CONCRETE):
             raise DropAutError("--retrain_on_all works with neither +scale nor concrete. Leave them out of --methods.")
     for method, package in ((CONCRETE, "concretedropout"), (OPTUNA, "optuna")):
-        if members(method)[0] in wanted and importlib.util.find_spec(package) is None:
+        if methods.members(method)[0] in wanted and importlib.util.find_spec(package) is None:
             raise DropAutError(f"The method {method} needs another package: pip install {package}.")

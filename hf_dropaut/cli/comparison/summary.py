@@ -15,24 +15,20 @@ from .table import Runs
 
 @dataclass(frozen=True)
 class MethodSummary:
-    """Test figures at the best epoch, as means over the seeds.
-
-    `scores` has each seed's value of the task's headline metric, and `last_scores` the same at the last epoch, where
-    that is known. `compute` is `seconds` as a share of the baseline's.
-    """
+    """Test figures at the best epoch, as means over the seeds."""
 
     method: str
-    scores: list[float]
+    scores: list[float]  # each seed's value of the task's headline metric
     score: float
     deviation: float | None
     difference: Difference
-    last_scores: list[float]
+    last_scores: list[float]  # `scores` at the last epoch, where that is known
     log_loss: float
     calibration_error: float | None
     drop_rate: float
     seconds: float
     cpu_seconds: float
-    compute: float
+    compute: float  # `seconds` as a share of the baseline's
 
 
 class _MethodRuns:

@@ -12,8 +12,8 @@ TXT_FORMATS = (LINES, TABLE, CONLL)
 AUGMENTATIONS = ("flip", "shift", "crop", "rotate", "zoom", "erase")
 
 
-def flag(default: Any, help_text: str) -> Any:
-    return field(default=default, metadata={"help": help_text})
+def flag(default: Any, help_text: str, **argparse_options: str) -> Any:
+    return field(default=default, metadata={"help": help_text, **argparse_options})
 
 
 def check_range(settings: object, low: float, high: float, *names: str) -> None:

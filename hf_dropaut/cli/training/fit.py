@@ -7,15 +7,15 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from accelerate import Accelerator, DistributedType
 from accelerate.tracking import get_available_trackers
 from accelerate.utils import DistributedDataParallelKwargs, set_seed
 
-from accelerate import Accelerator, DistributedType
 from hf_dropaut.errors import DropAutError
 
 from .checkpoints import Checkpoints, Progress, find_checkpoint, read_progress
 from .loop import TrainingLoop
-from .settings import LoopSettings, OptimizerSettings, TrainSettings
+from .settings import TrainSettings
 from .setup import Data, Setup, build_model
 
 RETRAIN = "retrain"  # the folder of the second model's checkpoints
@@ -47,8 +47,7 @@ def fit(
         accelerator.free_memory()  # or checkpoints would hold an earlier model as well
         set_seed(settings.seed)
         model = build_model(setup, None if stock else settings.dropaut())
-        groups = settings.only(LoopSettings), settings.only(OptimizerSettings)
-        loop = loop_class(accelerator, model, data, *groups, checkpoints, replay)
+        loop = loop_class(accelerator, model, data, settings, checkpoints, replay)
         set_seed(settings.seed + 1, device_specific=True)  # each process draws its own masks
         loop.begin(resume, progress or None)
         if not stock:

@@ -11,12 +11,12 @@ from typing import Any, NoReturn
 
 import numpy as np
 import torch
+from accelerate import Accelerator
 from accelerate.utils import DynamoBackend, TorchDynamoPlugin
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
 import hf_dropaut as hd
-from accelerate import Accelerator
 from hf_dropaut.errors import TrainingStoppedError
 from hf_dropaut.layers import all_layers, named_layers
 from hf_dropaut.methods.dropout.dial import measured_rate
@@ -28,7 +28,7 @@ from .command_run import CommandRun, options_of
 from .interrupts import StopRequest, deferred_signals
 from .metrics import score
 from .optimizers import build_optimizer, build_schedule
-from .settings import LoopSettings, OptimizerSettings
+from .settings import TrainSettings
 from .setup import Data
 
 _RATE_RECORDS = 40  # points on the plot of rates over time
@@ -58,8 +58,7 @@ class TrainingLoop:
         accelerator: Accelerator,
         model: Any,
         data: Data,
-        settings: LoopSettings,
-        optimizing: OptimizerSettings,
+        settings: TrainSettings,
         checkpoints: Checkpoints | None = None,
         replay: Progress | None = None,
     ) -> None:
@@ -78,8 +77,8 @@ class TrainingLoop:
             self.last_step = min(self.last_step, max(1, round(replay.best["epoch"] * self.steps_per_epoch)))
 
         self.model = model.to(accelerator.device).train()
-        optimizer = build_optimizer(model, optimizing)
-        schedule = build_schedule(optimizer, optimizing, self.total_steps, self.steps_per_epoch)
+        optimizer = build_optimizer(model, settings)
+        schedule = build_schedule(optimizer, settings, self.total_steps, self.steps_per_epoch)
         accelerator.state.dynamo_plugin = _compiler(settings.torch_compile, is_text=data.train.lengths is not None)
         self.wrapped, self.optimizer, self.schedule = accelerator.prepare(model, optimizer, schedule)
         self.steered_run = CommandRun(
@@ -155,7 +154,8 @@ class TrainingLoop:
                 if saves or signal:
                     self._save()
                 if signal:
-                    message = f"Stopped at step {progress.step}. {self._how_to_resume()}"
+                    remedy = "To go on, run the same command with --resume_from_checkpoint latest."
+                    message = f"Stopped at step {progress.step}. Saved {self.last_checkpoint}. {remedy}"
                     raise TrainingStoppedError(message, 128 + signal)
 
     def _is_done(self) -> bool:
@@ -174,9 +174,8 @@ class TrainingLoop:
             parts = [part for step in steps for part in np.split(step, self.parts)]
             seeds = rng.integers(2**62, size=len(parts)).tolist()
             mine = slice(done * self.parts + state.process_index, None, state.num_processes)
-            loader = iter(
-                load_batches(self.data.train, parts[mine], seeds=seeds[mine], workers=settings.dataloader_num_workers)
-            )
+            workers = settings.dataloader_num_workers
+            loader = iter(load_batches(self.data.train, parts[mine], seeds=seeds[mine], workers=workers))
             while micro_batches := list(itertools.islice(loader, settings.gradient_accumulation_steps)):
                 yield micro_batches
 
@@ -253,9 +252,6 @@ class TrainingLoop:
         self.progress.seconds = time.monotonic() - self._started
         self.progress.steering, tensors = self.steering.data_and_tensors()
         return tensors
-
-    def _how_to_resume(self) -> str:
-        return f"Saved {self.last_checkpoint}. To go on, run the same command with --resume_from_checkpoint latest."
 
     def _diverged(self, what: str) -> NoReturn:
         kept = f"The last good checkpoint is {self.last_checkpoint}." if self.last_checkpoint else "Nothing was saved."

@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, fields, replace
 from math import inf
 from typing import Any, TypeVar
 
@@ -54,14 +54,12 @@ class DropoutSettings:
     dropaut_mode: str = flag("steered", "steered or paper.")
     scaling: str | None = flag(None, "train or test. Default: test in paper mode, train otherwise.")
     sites: list[str] | None = flag(None, "Site names or globs, such as head 'blocks.*.mlp'. Default: all.")
-    skip_tokens: str = field(
-        default="no",
-        metadata={
-            "help": "Learn to skip tokens, in training and at inference. A value is the share of the work to skip.",
-            "nargs": "?",
-            "const": "yes",
-            "metavar": "SHARE",
-        },
+    skip_tokens: str = flag(
+        "no",
+        "Learn to skip tokens, in training and at inference. A value is the share of the work to skip.",
+        nargs="?",
+        const="yes",
+        metavar="SHARE",
     )
 
     def dropaut(self) -> DropAutConfig:
@@ -161,13 +159,8 @@ class TrainSettings(LoopSettings, OptimizerSettings, DropoutSettings, ModelSetti
     patched: bool = flag(False, "Save the model with its dropout layers, so that it needs hf_dropaut to load.")
     onnx: bool = flag(False, "Also write onnx/model.onnx, and an int8 file if it keeps the validation rows' answers.")
     save_total_limit: int = flag(2, "How many checkpoints to keep.")
-    resume_from_checkpoint: str | None = field(
-        default=None,
-        metadata={
-            "help": "A checkpoint or a run's folder. Alone, or 'latest': --output_dir.",
-            "nargs": "?",
-            "const": "latest",
-        },
+    resume_from_checkpoint: str | None = flag(
+        None, "A checkpoint or a run's folder. Alone, or 'latest': --output_dir.", nargs="?", const="latest"
     )
     report_to: list[str] | None = flag(None, "Accelerate's trackers, such as tensorboard or wandb.")
 

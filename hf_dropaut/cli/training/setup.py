@@ -10,11 +10,13 @@ from transformers import CONFIG_MAPPING, AutoConfig
 
 from hf_dropaut.errors import DropAutError
 from hf_dropaut.inference import export_plain
+from hf_dropaut.layers import named_layers
 from hf_dropaut.layers.config import DropAutConfig
 from hf_dropaut.patching.configs import PatchedConfig, read_record
 from hf_dropaut.patching.patch import patch_model
 from hf_dropaut.saved.files import loading
 from hf_dropaut.saved.learned import Learned
+from hf_dropaut.sites.modules import is_linear, walk
 
 from ..data.batching import Examples
 from ..data.processors import image_processor, text_processor
@@ -24,7 +26,6 @@ from ..ignored_flags import Job, changed_flags, refuse_ignored
 from ..tasks import Task, classification, infer_task, task_named
 from .checkpoints import find_checkpoint
 from .known_classes import keep_known_rows
-from .lora import with_adapters
 from .settings import ModelSettings, TrainSettings
 
 
@@ -132,7 +133,7 @@ def build_model(setup: Setup, dropout: DropAutConfig | None) -> Any:
         if not model.supports_gradient_checkpointing:
             raise DropAutError(f"{config.model_type} does not support --gradient_checkpointing. Leave the flag out.")
         model.gradient_checkpointing_enable()
-    return with_adapters(model, source.lora_r, source.lora_alpha) if source.lora else model
+    return _with_lora(model, source.lora_r, source.lora_alpha) if source.lora else model
 
 
 def _agrees(saved: DropAutConfig | None, wanted: DropAutConfig) -> bool:
@@ -143,3 +144,28 @@ def _agrees(saved: DropAutConfig | None, wanted: DropAutConfig) -> bool:
     if wanted.rate_if_zero not in (None, saved.rate_if_zero or 0.0):
         return False
     return saved == replace(wanted, variant=variant, kinds=wanted.kinds or saved.kinds, rate_if_zero=saved.rate_if_zero)
+
+
+def _with_lora(model: Any, rank: int, alpha: float) -> Any:
+    """Adapters on the backbone's linear layers. The head trains whole, unless it is a language model's."""
+    from peft import LoraConfig, get_peft_model
+
+    modules, output = dict(walk(model)), model.get_output_embeddings()
+    backbone = set(model.base_model.modules())
+    sinks = {layer.site.sink for layer in named_layers(model).values() if layer.site.head}
+    heads = {
+        path: m for path, m in modules.items() if m not in backbone or path in sinks or "pooler" in path.split(".")
+    }
+    trained = [p for m in heads.values() if output is None for p in m.parameters(recurse=False) if p.requires_grad]
+    targets = [
+        path
+        for path, module in modules.items()
+        if path not in heads and (is_linear(module) or (type(module).__name__ == "Conv2d" and module.groups == 1))
+    ]
+    is_transposed = any(type(modules[path]).__name__ == "Conv1D" for path in targets)
+    adapted = get_peft_model(
+        model, LoraConfig(r=rank, lora_alpha=alpha, target_modules=targets, fan_in_fan_out=is_transposed)
+    )
+    for parameter in trained:
+        parameter.requires_grad_(True)
+    return adapted

@@ -18,15 +18,11 @@ MOST_MISSED = 0.5  # of the training loss's fall. With more, dropout could hardl
 
 @dataclass(frozen=True)
 class Baseline:
-    """The map from a training loss to the held-out loss that would go with it.
-
-    Attributes:
-        ceiling: The most that a held-out loss counts for, if the held-out set is unlike the training set.
-    """
+    """The map from a training loss to the held-out loss that would go with it."""
 
     scale: float = 1.0
     offset: float = 0.0
-    ceiling: float | None = None
+    ceiling: float | None = None  # the most that a held-out loss counts for, if that set is unlike the training set
 
     def __call__(self, loss: float) -> float:
         return loss / self.scale + self.offset

@@ -7,6 +7,7 @@ from dataclasses import asdict, dataclass, replace
 from statistics import fmean
 from typing import Any
 
+from ...errors import DropAutError
 from . import rule
 from .baseline import Baseline, fit_baseline
 
@@ -37,6 +38,9 @@ class Reading:
 
     def to_dict(self) -> dict[str, Any]:
         return {name: value for name, value in asdict(self).items() if value is not None}
+
+
+Schedule = Sequence[Reading | Mapping[str, Any]]  # the history of one run, for another to repeat
 
 
 class Controller:
@@ -183,3 +187,22 @@ class Controller:
         past = self._scheduled(step)
         if past is not None and past.strength is not None:
             self.strength = past.strength
+
+
+def read_schedule(schedule: Schedule) -> list[Reading]:
+    try:
+        readings = [entry if isinstance(entry, Reading) else Reading(**entry) for entry in schedule]
+    except TypeError:
+        readings = []
+    if not readings or any(reading.strength is None or not 0 <= reading.strength <= 1 for reading in readings):
+        raise DropAutError("schedule must be the `history` of an earlier steered run, with one update or more.")
+    return readings
+
+
+def stretched(readings: Sequence[Reading], total_steps: int) -> list[Reading]:
+    """The readings over a run of this length, even if theirs stopped early. One without `progress` keeps its step."""
+    end = readings[-1].progress or 1.0
+    return [
+        reading if reading.progress is None else replace(reading, step=round(reading.progress / end * total_steps))
+        for reading in readings
+    ]

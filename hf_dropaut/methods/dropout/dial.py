@@ -37,11 +37,6 @@ def rate_at(strength: float, own_rate: float, max_rate: float) -> float:
     return own_rate + strength * max(max_rate - own_rate, 0.0)
 
 
-def added_rate(rate: float, own_rate: float) -> float:
-    """The rate of a second dropout that, with the model's own, drops a share of `rate`."""
-    return (rate - own_rate) / (1 - own_rate)
-
-
 class Dial:
     """The layers of a patched model, and hooks at all other sites.
 
@@ -100,7 +95,8 @@ class Dial:
             self._hooks = TemporarySites(self.model, self._sites, gradients_only=self._gradients_only)
         for site, hook in self._hooks.hooks.items() if self._hooks else ():
             found = self._site_rate(site, strength)
-            hook.layer.set_rate(added_rate(found.rate, found.own_rate))
+            # This second dropout and the model's own must together drop a share of `found.rate`.
+            hook.layer.set_rate((found.rate - found.own_rate) / (1 - found.own_rate))
 
     def rates(self, strength: float) -> list[SiteRate]:
         """Those of all sites but the ones that are known never to run."""

@@ -15,12 +15,11 @@ from ...layers.config import checked_kinds
 from ..base import Method, Options, Outlook
 from ..run import Run
 from .checks import check_networks_learn
-from .controller import Controller
+from .controller import Controller, read_schedule, stretched
 from .dial import Dial, FixedDial, has_fixed_dropout
 from .repeats import RepeatWatcher
 from .result import IN_EVAL_MODE, NOT_FINITE, DropoutResult, KindRates
 from .rule import is_usable
-from .schedule import read_schedule, stretched
 
 HELD_OUT_SHARE = 0.05  # of the training set, if rows have to be set aside
 GUESSED_PASS = 0.15  # of the run, if the model's inputs cannot be read

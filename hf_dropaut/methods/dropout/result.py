@@ -57,32 +57,21 @@ class KindRates:
 
 @dataclass(frozen=True)
 class DropoutResult:
-    """The course of the strength, and the rates that it left.
+    """The course of the strength, and the rates that it left."""
 
-    Attributes:
-        plan: What sets the strength: a key of `_PLANS`.
-        rates: Each kind's mean rate at `strength`. `kinds` has more figures, and the inputs of LoRA apart.
-        last: The last update. None before the first.
-        raised_at: The first step after which the strength was above 0.
-        kept_step: The step whose weights the model has, if that is not the last.
-        never_ran: Sites that are left out of the rates.
-        rate_if_zero: The starting rate of the AD networks at sites whose own rate is 0.
-        has_idle_networks: Whether there are AD networks, all at a rate of 0.
-    """
-
-    plan: str
+    plan: str  # what sets the strength: a key of `_PLANS`
     strength: float
-    rates: dict[str, float]
-    kinds: tuple[KindRates, ...]
-    last: Reading | None
+    rates: dict[str, float]  # each kind's mean rate at `strength`
+    kinds: tuple[KindRates, ...]  # more figures, with the inputs of LoRA apart
+    last: Reading | None  # the last update. None before the first.
     peak: float
-    raised_at: int | None
-    kept_step: int | None
-    never_ran: tuple[str, ...]
+    raised_at: int | None  # the first step after which the strength was above 0
+    kept_step: int | None  # the step whose weights the model has, if that is not the last
+    never_ran: tuple[str, ...]  # sites that are left out of the rates
     warnings: tuple[str, ...]
     reason: str | None
-    rate_if_zero: float = 0.0
-    has_idle_networks: bool = False
+    rate_if_zero: float = 0.0  # the starting rate of the AD networks at sites whose own rate is 0
+    has_idle_networks: bool = False  # whether there are AD networks, all at a rate of 0
 
     def __str__(self) -> str:
         sentences = [_PLANS[self.plan].format(kinds=", ".join(kind.name for kind in self.kinds))]
