@@ -41,8 +41,11 @@ def test_a_constraint_bounds_element_dropout():
 
 @pytest.mark.parametrize("settings", [hd.DropAutConfig("fixed"), hd.DropAutConfig.paper()])
 def test_fixed_and_paper_layers_are_not_steered(settings):
+    model = hd.patch_model(build("bert"), settings)
+    with steering_of(model) as steering:
+        assert steering.results["dropout"].plan == "fixed"
     with pytest.raises(hd.DropAutError, match="export_plain"):
-        steering_of(hd.patch_model(build("bert"), settings))
+        steering_of(model, kinds="element")
 
 
 @pytest.mark.parametrize(("examples", "rises"), [(32, True), (4096, False)])

@@ -18,6 +18,7 @@ from transformers import (
 import hf_dropaut as hd
 from helpers import assert_same_tensors, python, weights_of
 from hf_dropaut.layers import named_layers
+from hf_dropaut.patching.record import FORMAT_VERSION
 from zoo import WRAPPED, as_if_trained, auto_class_of, batch_of, build, config_of, jitter, logits
 
 load = AutoModelForSequenceClassification.from_pretrained
@@ -37,8 +38,8 @@ def edit_config(folder, change):
 
 def test_a_newer_format_is_refused(tmp_path):
     saved(tmp_path)
-    edit_config(tmp_path, lambda config: config["dropaut"].update(format_version=5))
-    with pytest.raises(hd.DropAutError, match="format version 5.*Upgrade"):
+    edit_config(tmp_path, lambda config: config["dropaut"].update(format_version=FORMAT_VERSION + 1))
+    with pytest.raises(hd.DropAutError, match=f"format version {FORMAT_VERSION + 1}.*Upgrade"):
         load(tmp_path)
 
 
