@@ -1,6 +1,6 @@
 """The time and peak memory of models that skip tokens, over those of the stock model with SDPA and dynamic padding.
 
-Both take turns, batch by batch. A time does not depend on what the token scorers have learned, so none is trained first.
+Both take turns, batch by batch. A time does not depend on what the token scorers have learned, so none is trained.
 Run it on an otherwise idle machine.
 """
 

@@ -124,16 +124,15 @@ def _with_int8(stage: Path, trial: Trial) -> OnnxExport:
     facts = (guard.rows, str(guard.answers), guard.unjudged)
     if not judgement.loses_little:
         return OnnxExport((full,), *facts, "skipping alone changes too many answers. Fit it with a lower share")
-    best = 0.0
+    reason = "the model has no linear layers that int8 suits"
     for layers, is_chosen in QUANTIZATIONS.items():
         if quantize(stage / FULL, stage / QUANTIZED, is_chosen):
             file, judgement = _measure(stage, QUANTIZED, layers, trial)
             if judgement.loses_little:
                 return OnnxExport((full, file), *facts)
-            best = max(best, judgement.agreement)
+            reason = f"int8 changes too many answers, in all rows or in one class ({judgement.agreement:.1%} agreement)"
             _remove(stage / QUANTIZED)
-    reason = f"int8 changes too many answers, in all rows or in one class (at best, {best:.1%} agreement)"
-    return OnnxExport((full,), *facts, reason if best else "the model has no linear layers that int8 suits")
+    return OnnxExport((full,), *facts, reason)
 
 
 def _measure(stage: Path, name: str, layers: str | None, trial: Trial) -> tuple[OnnxFile, Judgement]:

@@ -16,7 +16,9 @@ from transformers import AutoImageProcessor, AutoTokenizer, PreTrainedModel
 from ..batches import logits_of, split_labels
 from ..errors import DropAutError, brief
 from ..skipping import scorers_of
-from ..skipping.families import classifier_in
+from ..skipping.backbones import loop_state
+from ..skipping.families import backbones_in, classifier_in
+from ..skipping.refusals import why_not, why_not_attention
 from .runtime import OnnxModel, named_inputs
 
 _OPSET = 20  # the first with Gelu
@@ -35,10 +37,13 @@ class Classifier(nn.Module):
             raise DropAutError("Learned prompts cannot be merged into an ONNX file. Use LoRA.")
         self.model = model.merge_and_unload() if hasattr(model, "merge_and_unload") else model
         self.model.to("cpu").float().eval().requires_grad_(False)
-        self.is_stock_class = isinstance(self.model, PreTrainedModel)
         self.accepted = inspect.signature(self.model.forward).parameters.keys() & {"attention_mask", "token_type_ids"}
-        if not (self.is_stock_class or hasattr(self.model, "pretrained_cfg")):
+        if not (isinstance(self.model, PreTrainedModel) or hasattr(self.model, "pretrained_cfg")):
             raise DropAutError(f"export_onnx takes a Transformers or timm classifier, not {type(model).__name__}.")
+        for backbone in backbones_in(self.model) if why_not(self.model) is None else ():
+            if why_not_attention(backbone):
+                self.model.set_attn_implementation("sdpa")
+            loop_state(backbone).is_forced = True
         self.reads_text = getattr(self.model, "main_input_name", None) == "input_ids"
         self.names = self._text_names(folder) if self.reads_text else ["pixel_values"]
         self.image_shape = () if self.reads_text else self._image_shape(folder, batch)
@@ -116,11 +121,14 @@ def write_graph(classifier: Classifier, path: Path) -> None:
     graph = program.model.graph
     for part in (graph, *graph, *graph.inputs, *graph.outputs, *graph.initializers.values()):
         part.metadata_props.clear()  # stack traces, with the paths of this machine
+    for node in graph:  # ONNX Runtime would fuse an Add and a norm into a kernel that is several times slower on a CPU
+        if node.op_type == "Add" and any(user.op_type == "LayerNormalization" for user in node.outputs[0].consumers()):
+            node.op_type = "Sum"
     program.save(path)
-    _check(classifier, OnnxModel(path))
+    check_graph(classifier, OnnxModel(path))
 
 
-def _check(classifier: Classifier, served: OnnxModel) -> None:
+def check_graph(classifier: Classifier, served: OnnxModel) -> None:
     """Where two tokens score alike, rounding may keep the other one. So one row of a model that skips may differ."""
     examples = [classifier.example(*size) for size in _CHECKS]
     expected, found = (torch.cat([read(example) for example in examples]) for read in (classifier.read, served))

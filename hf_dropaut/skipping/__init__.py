@@ -9,8 +9,6 @@ from .config import SkipConfig
 from .refusals import config_for
 from .scorers import TokenScorers
 
-networks_of, plan_for, SkipNetworks = scorers_of, config_for, TokenScorers
-
 __all__ = [
     "SLOT",
     "SkipConfig",

@@ -48,6 +48,7 @@ class LoopState:
         in_training: The rates of training passes, while a run teaches the scorers.
         watch: Steps that gather a `Teacher`'s evidence in passes with gradients.
         listener: It is shown the inputs of each pass.
+        is_forced: Whether it runs even with nothing to skip, for the sake of its simple mask.
         override: The caller's own rates, which go before all others.
         thread: Its `all_tokens` says the same to compiled code, which cannot read a context variable.
     """
@@ -58,6 +59,7 @@ class LoopState:
     in_training: KeepRates | None = None
     watch: dict[int, Step] | None = None
     listener: Callable[[Inputs], None] | None = None
+    is_forced: bool = False
     override: ContextVar[Override | None] = field(default_factory=lambda: ContextVar("override", default=None))
     thread: threading.local = field(default_factory=threading.local)
 
@@ -83,14 +85,15 @@ class _Looping:
             override = state.override.get()
         steps = self._skipping_steps(override)
         trace = override.trace if override else None
-        if steps or trace is not None:
+        is_needed = state.is_forced or trace is not None
+        if steps or is_needed:
             refuse(why_not_call(inputs))
         finders = [find for find in (state.find_patch_dropout, state.find_steered_dropout) if find is not None]
         for layer in [find(self) for find in finders]:
             if layer is not None and (torch.compiler.is_compiling() or layer.rate) and not inputs.get("is_causal"):
                 removes = not (steps or keeps_grid or torch.compiler.is_compiling())
                 steps[0] = partial(remove_patches if removes else zero_patches, layer)
-        return partial(_run, self, family, inputs, steps, trace) if steps or trace is not None else None
+        return partial(_run, self, family, inputs, steps, trace) if steps or is_needed else None
 
     def _skipping_steps(self, override: Override | None) -> dict[int, Step]:
         state = self.dropaut_loop

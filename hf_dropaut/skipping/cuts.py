@@ -143,6 +143,8 @@ def _join(x: Tensor, slots: Slots, chosen: Tensor, hosts: Tensor, room: Room) ->
 
 def _add_up(values: Tensor, destination: Tensor, room: Room) -> Tensor:
     """From (batch, old slots, n) to (batch, new slots, n)."""
+    if torch.compiler.is_exporting():  # ONNX Runtime scatters far more slowly than it multiplies
+        return (destination[:, None] == room.ranks[:, None]).to(values.dtype) @ values
     sums = values.new_zeros(values.shape[0], room.width, values.shape[2])
     return sums.scatter_add_(1, destination[..., None].expand_as(values), values)
 

@@ -57,9 +57,6 @@ class TokenScorers(nn.Module):
         """This waits for the device."""
         return bool(self.weight.any(1).all())
 
-    plan = property(lambda self: self.skip_config)
-    setting = rates
-
     def use(self, rates: KeepRates) -> None:
         self.keep.copy_(torch.tensor(rates.keep or WHOLE))
         self.way.fill_(MERGE_METHODS.index(rates.merge_method))

@@ -85,6 +85,8 @@ def test_long_rows_are_compared_in_pieces_with_the_same_result(method, monkeypat
 def test_on_cuda_widths_are_rounded_up_and_no_row_keeps_more():
     x, needs = torch.randn(2, 100, WIDTH), torch.randn(2, 100)
     slots = all_slots(x, None)
-    exact, rounded = (cuts.merge(x, slots, needs, cuts.room_for(slots, (1, 2), 8, 1, rounds=on)) for on in (False, True))
+    exact, rounded = (
+        cuts.merge(x, slots, needs, cuts.room_for(slots, (1, 2), 8, 1, rounds=on)) for on in (False, True)
+    )
     assert rounded[0].shape[1] == 64
     assert_close(rounded[1].lengthen(rounded[0]), exact[1].lengthen(exact[0]))

@@ -93,7 +93,9 @@ class Operations(TorchDispatchMode):
         return function(*args, **kwargs or {})
 
 
-@pytest.mark.parametrize(("name", "way", "most"), [("bert", "drop", 274), ("bert", "merge", 414), ("vit", "cluster", 404)])
+@pytest.mark.parametrize(
+    ("name", "way", "most"), [("bert", "drop", 274), ("bert", "merge", 414), ("vit", "cluster", 404)]
+)
 def test_twelve_blocks_take_few_operations(name, way, most):
     model = build(name, num_hidden_layers=12, **{"patch_size": 2} if name == "vit" else {})
     scorers, batch = add_skipping(model, True), inputs_of(name, 2, 500)
