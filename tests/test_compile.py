@@ -3,10 +3,10 @@
 import pytest
 import torch
 import transformers as tf
+from accelerate import Accelerator
 from torch._dynamo.utils import counters
 
 import hf_dropaut as hd
-from accelerate import Accelerator
 from helpers import TEXT_FLAGS, train
 from tiny_trainer import trainer_of
 from zoo import build

@@ -4,11 +4,11 @@ import copy
 
 import pytest
 import torch
+from accelerate import cpu_offload
 from accelerate.utils import recursively_apply
 from torch import distributed, nn
 
 import hf_dropaut as hd
-from accelerate import cpu_offload
 from helpers import IMAGE_FLAGS, train
 from hf_dropaut import processes
 from hf_dropaut.layers import LevelDropout, build_layer

@@ -19,6 +19,7 @@ from ..skipping.fit import MAX_ROWS, MIN_ROWS, sampled, tensor_model
 from ..skipping.guard import Judgement, unjudged_note
 from ..skipping.trial import MOST_SEARCHED_ROWS, Trial
 from .graph import Classifier, write_graph
+from .origin import model_checksum, record_origin
 from .runtime import QUANTIZATIONS, OnnxModel, quantize
 
 FULL, QUANTIZED = "onnx/model.onnx", "onnx/model_quantized.onnx"  # the Hub's usual names
@@ -26,17 +27,10 @@ FULL, QUANTIZED = "onnx/model.onnx", "onnx/model_quantized.onnx"  # the Hub's us
 
 @dataclass(frozen=True)
 class OnnxFile:
-    """Attributes:
-    name: Its path in the folder.
-    agreement: The share of the rows on which it gives the answer of the model on all tokens in fp32.
-    milliseconds: For each row, in the batches as they were given, with PyTorch's number of threads.
-    quantized: Which layers are in int8, if any.
-    """
-
-    name: str
-    agreement: float | None = None
-    milliseconds: float | None = None
-    quantized: str | None = None
+    name: str  # its path in the folder
+    agreement: float | None = None  # the share of the rows on which it answers as the model does on all tokens in fp32
+    milliseconds: float | None = None  # for each row, in the batches as given, with PyTorch's number of threads
+    quantized: str | None = None  # which layers are in int8, if any
 
     def __str__(self) -> str:
         precision = f"int8 in {self.quantized}" if self.quantized else "fp32"
@@ -109,6 +103,9 @@ def export_onnx(model: nn.Module, folder: str | os.PathLike[str], batches: Itera
             trial = Trial(classifier, sample, classifier.read, is_local=True)
             trial.add_rare_classes(sampled(batches, MOST_SEARCHED_ROWS))
             result = _with_int8(stage, trial)
+        checksum = model_checksum(tensor_model(model))
+        for file in result.files:
+            record_origin(stage / file.name, checksum)
         (folder / "onnx").mkdir(parents=True, exist_ok=True)
         for earlier in (FULL, QUANTIZED):
             _remove(folder / earlier)

@@ -14,21 +14,13 @@ LIST_LENGTH = 8  # consecutive rows that are ranked together, as a reranker's pa
 
 @dataclass(frozen=True)
 class Answers:
-    """The ways in which logits of shape (rows, outputs) may be read. An answer is the same if it is in all of them.
+    """The ways in which logits of shape (rows, outputs) may be read. An answer is the same if it is in all of them."""
 
-    Attributes:
-        top: As the class with the highest logit.
-        signs: As the set of labels whose logits are positive.
-        values: As numbers.
-        order: As scores that rank the rows.
-        names: The outputs' names.
-    """
-
-    top: bool
-    signs: bool
-    values: bool
-    order: bool
-    names: tuple[str, ...]
+    top: bool  # as the class with the highest logit
+    signs: bool  # as the set of labels whose logits are positive
+    values: bool  # as numbers
+    order: bool  # as scores that rank the rows
+    names: tuple[str, ...]  # of the outputs
 
     @classmethod
     def of(cls, model: nn.Module, logits: Tensor, labels: Tensor | None) -> Self:

@@ -39,28 +39,18 @@ class Override(NamedTuple):
 
 @dataclass
 class LoopState:
-    """What a backbone's loop does. A pass only reads it. A copy of the model takes only `find_patch_dropout` along.
+    """What a backbone's loop does. A pass only reads it. A copy of the model takes only `find_patch_dropout` along."""
 
-    Attributes:
-        find_patch_dropout: From the backbone to a patched model's token dropout layer, while that is on.
-        find_steered_dropout: The same for the layer that a run has added.
-        scorers: Those of a run or a fit, which go before any that the model keeps.
-        in_training: The rates of training passes, while a run teaches the scorers.
-        watch: Steps that gather a `Teacher`'s evidence in passes with gradients.
-        listener: It is shown the inputs of each pass.
-        is_forced: Whether it runs even with nothing to skip, for the sake of its simple mask.
-        override: The caller's own rates, which go before all others.
-        thread: Its `all_tokens` says the same to compiled code, which cannot read a context variable.
-    """
-
-    find_patch_dropout: Callable[[Any], Any] | None = None
-    find_steered_dropout: Callable[[Any], Any] | None = None
-    scorers: TokenScorers | None = None
-    in_training: KeepRates | None = None
-    watch: dict[int, Step] | None = None
-    listener: Callable[[Inputs], None] | None = None
-    is_forced: bool = False
+    find_patch_dropout: Callable[[Any], Any] | None = None  # from the backbone to a patched token dropout that is on
+    find_steered_dropout: Callable[[Any], Any] | None = None  # the same for the layer that a run has added
+    scorers: TokenScorers | None = None  # those of a run or a fit, which go before any that the model keeps
+    in_training: KeepRates | None = None  # the rates of training passes, while a run teaches the scorers
+    watch: dict[int, Step] | None = None  # steps that gather a `Teacher`'s evidence in passes with gradients
+    listener: Callable[[Inputs], None] | None = None  # it is shown the inputs of each pass
+    is_forced: bool = False  # to run even with nothing to skip, for the sake of its simple mask
+    # The caller's own rates, which go before all others.
     override: ContextVar[Override | None] = field(default_factory=lambda: ContextVar("override", default=None))
+    # Its `all_tokens` says the same to compiled code, which cannot read a context variable.
     thread: threading.local = field(default_factory=threading.local)
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -18,21 +18,14 @@ _LONG_ROW = 10  # in multiples of the floor
 
 @dataclass(frozen=True)
 class SkipDefaults:
-    """The defaults for one kind of input. The other attributes are as in `SkipConfig`.
-
-    Attributes:
-        first_stage: The first site follows this many sixths of the blocks.
-        warm_up: The share of a run that reads all tokens first. A text model needs longer to find what matters.
-        ramp: The share of a run over which skipping then grows.
-        full_step_every: From then on, one step in this many reads all tokens.
-    """
+    """The defaults for one kind of input. `SkipConfig` describes the other fields."""
 
     share: float
     floor: int
-    first_stage: int
-    warm_up: float
-    ramp: float
-    full_step_every: int
+    first_stage: int  # the first site follows this many sixths of the blocks
+    warm_up: float  # the share of a run that reads all tokens first. A text model needs longer to find what matters.
+    ramp: float  # the share of a run over which skipping then grows
+    full_step_every: int  # from then on, one step in this many reads all tokens
     merge_method: str
     steepness: float
 
@@ -47,15 +40,10 @@ IMAGES = SkipDefaults(
 
 @dataclass(frozen=True)
 class KeepRates:
-    """How much a model skips. The default skips nothing.
+    """How much a model skips. The default skips nothing."""
 
-    Attributes:
-        keep: For each site, the thousandths of a row's own length that are left after it.
-        merge_method: What becomes of the other tokens; see `cuts`.
-    """
-
-    keep: tuple[int, ...] = ()
-    merge_method: str = MERGE
+    keep: tuple[int, ...] = ()  # for each site, the thousandths of a row's own length that are left after it
+    merge_method: str = MERGE  # what becomes of the other tokens; see `cuts`
 
     @property
     def skips(self) -> bool:
@@ -68,25 +56,15 @@ class KeepRates:
 
 @dataclass(frozen=True)
 class SkipConfig:
-    """What is fixed when a model gets its token scorers.
+    """What is fixed when a model gets its token scorers."""
 
-    Attributes:
-        depth: The number of blocks.
-        blocks: Those that have a site before them.
-        floor: The fewest tokens that a row is cut to.
-        share: The share of the blocks' work to skip.
-        is_default: Whether the user left the share open, so that a lower one may be chosen.
-        merge_method: The one that is used unless another changes the answers less. It is stored as "way".
-        steepness: The log of the keep rate falls with this power of the depth.
-    """
-
-    depth: int
-    blocks: tuple[int, ...]
-    floor: int
-    share: float
-    is_default: bool
-    merge_method: str = MERGE
-    steepness: float = 1.5
+    depth: int  # the number of blocks
+    blocks: tuple[int, ...]  # those that have a site before them
+    floor: int  # the fewest tokens that a row is cut to
+    share: float  # of the blocks' work, to skip
+    is_default: bool  # whether the user left the share open, so that a lower one may be chosen
+    merge_method: str = MERGE  # used unless another changes the answers less. It is stored as "way".
+    steepness: float = 1.5  # the log of the keep rate falls with this power of the depth
 
     @classmethod
     def of(cls, depth: int, defaults: SkipDefaults, skip_tokens: bool | float) -> Self:

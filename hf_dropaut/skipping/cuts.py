@@ -29,23 +29,14 @@ _CUDA_MULTIPLE = 16  # cuDNN's attention takes about 40 ms to plan each new shap
 
 
 class Room(NamedTuple):
-    """The slots that a cut leaves.
+    """The slots that a cut leaves."""
 
-    Attributes:
-        width: How many the batch has. In a graph it is symbolic.
-        ranks: (width,). Their numbers.
-        counts: (batch, 1). How many each row uses.
-        is_used: (batch, width).
-        is_full: Whether every row is known to use them all.
-        prefix: How many at the start hold the tokens that the head reads.
-    """
-
-    width: Any
-    ranks: Tensor
-    counts: Tensor
-    is_used: Tensor
-    is_full: bool
-    prefix: int
+    width: Any  # how many the batch has. In a graph it is symbolic.
+    ranks: Tensor  # (width,): their numbers
+    counts: Tensor  # (batch, 1): how many each row uses
+    is_used: Tensor  # (batch, width)
+    is_full: bool  # whether every row is known to use them all
+    prefix: int  # how many at the start hold the tokens that the head reads
 
 
 def room_for(slots: Slots, share: tuple[int, int], floor: int, prefix: int, *, rounds: bool = False) -> Room:

@@ -67,23 +67,17 @@ def _with_pooler(output: type, backbone: Any, x: Tensor) -> Any:
 
 @dataclass(frozen=True)
 class Family:
-    """Attributes:
-    blocks: Their path in the backbone, as `last_norm` is that of a norm which follows them.
-    block_call: Gives the way to call a block on these slots. It runs once at each site, and not for each block.
-    output: From the last hidden state to what the stock backbone returns.
-    prefix_tokens: How many tokens at the start the heads read by position.
-    recorder: The path of the module at which Transformers collects hidden states and attention maps.
-    """
-
-    blocks: str
+    blocks: str  # their path in the backbone
     embed: Callable[[Any, Inputs], Tensor]
+    # Gives the way to call a block on these slots. It runs once at each site, and not for each block.
     block_call: Callable[[Any, Inputs, Tensor, Slots], BlockCall] = _with_mask
-    last_norm: str | None = None
+    last_norm: str | None = None  # the path of a norm which follows the blocks
+    # From the last hidden state to what the stock backbone returns.
     output: Callable[[Any, Tensor], Any] = lambda backbone, x: BaseModelOutput(last_hidden_state=x)
     reads_text: bool = False
     is_timm: bool = False
-    prefix_tokens: int = 1
-    recorder: str = ""
+    prefix_tokens: int = 1  # how many tokens at the start the heads read by position
+    recorder: str = ""  # the path of the module at which Transformers collects hidden states and attention maps
 
     def prefix_of(self, backbone: Any) -> int:
         return backbone.num_prefix_tokens if self.is_timm else self.prefix_tokens

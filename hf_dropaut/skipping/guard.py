@@ -18,21 +18,12 @@ LEAST_CLASS_ROWS = 20  # to judge a class on its own
 
 @dataclass(frozen=True)
 class Judgement:
-    """Attributes:
-    agreement: The share of the rows whose answer stayed.
-    change: The mean of the share of changed answers and the probability that moves, plus its standard error.
-    drift: The mean change of a logit.
-    changes_little: Whether that is within the limit, and each class keeps its rows too.
-    loses_little: Whether it changes little, or else the labels show it to be no worse.
-    metric: The name of `score`. Both are None without usable labels.
-    """
-
-    agreement: float
-    change: float
-    drift: float
-    changes_little: bool
-    loses_little: bool
-    metric: str | None
+    agreement: float  # the share of the rows whose answer stayed
+    change: float  # the mean of the share of changed answers and the probability that moves, plus its standard error
+    drift: float  # the mean change of a logit
+    changes_little: bool  # whether `change` is within the limit, and each class keeps its rows too
+    loses_little: bool  # whether it changes little, or else the labels show it to be no worse
+    metric: str | None  # the name of `score`. Both are None without usable labels.
     score: float | None
 
 

@@ -41,35 +41,22 @@ _RAMP_LEVELS = 3  # each has its own shapes, and its own compiled graph
 
 @dataclass(frozen=True)
 class Skipping:
-    """What token skipping did. Shares are of the blocks' work, in which each token counts once in each block.
+    """What token skipping did. Shares are of the blocks' work, in which each token counts once in each block."""
 
-    Attributes:
-        keeps_networks: Whether the model keeps its token scorers, and skips at inference. If not, it is stock.
-        skipped_in_training: Over the steps so far, estimated from the lengths of the first rows.
-        skipped: In a pass that skips, as the model was left. None until the run has ended.
-        way: Whether skipped tokens "drop" out, "pool" into one, "merge" with kept ones, or "cluster".
-        rows: How many rows the result was checked on. They are training rows if none `is_held_out`.
-        metric: What the two scores on those rows are. None if there are none.
-        agreement: The share of those rows on which both passes give the same answer, as `same_means` defines it.
-        unjudged: The classes that the model predicted for too few rows to judge each on its own.
-        note: Why the model skips less than was asked, as a phrase for a user.
-        reason: Why nothing was skipped, likewise.
-    """
-
-    keeps_networks: bool
-    skipped_in_training: float = 0.0
-    skipped: float | None = None
-    way: str | None = None
-    rows: int = 0
-    is_held_out: bool = True
-    metric: str | None = None
+    keeps_networks: bool  # whether the model keeps its token scorers, and skips at inference. If not, it is stock.
+    skipped_in_training: float = 0.0  # over the steps so far, estimated from the lengths of the first rows
+    skipped: float | None = None  # in a pass that skips, as the model was left. None until the run has ended.
+    way: str | None = None  # whether skipped tokens "drop" out, "pool" into one, "merge" with kept ones, or "cluster"
+    rows: int = 0  # how many the result was checked on
+    is_held_out: bool = True  # if not, they are training rows
+    metric: str | None = None  # what the two scores on those rows are. None if there are none.
     score_with_skipping: float | None = None
     score_on_all_tokens: float | None = None
-    agreement: float | None = None
-    same_means: str = ""
-    unjudged: tuple[str, ...] = ()
-    note: str | None = None
-    reason: str | None = None
+    agreement: float | None = None  # the share of those rows on which both passes give the same answer
+    same_means: str = ""  # what counted as the same answer
+    unjudged: tuple[str, ...] = ()  # the classes that the model predicted for too few rows to judge each on its own
+    note: str | None = None  # why the model skips less than was asked, as a phrase for a user
+    reason: str | None = None  # why nothing was skipped, likewise
 
     def __str__(self) -> str:
         if self.reason is not None:

@@ -13,19 +13,12 @@ from .config import MERGE_METHODS, WHOLE, KeepRates, SkipConfig
 
 
 class TokenScorers(nn.Module):
-    """Each has n + 1 weights. They are buffers: a `Teacher` trains them, and the user's optimiser must not.
+    """Each has n + 1 weights. They are buffers: a `Teacher` trains them, and the user's optimiser must not."""
 
-    Attributes:
-        weight: (sites, width).
-        bias: (sites,).
-        keep: (sites,). The keep rates, which are saved with the weights that they were chosen for.
-        way: (1,). The index of the merge method. Both are floats, so that a moving average of them converges.
-    """
-
-    weight: Tensor
-    bias: Tensor
-    keep: Tensor
-    way: Tensor
+    weight: Tensor  # (sites, width)
+    bias: Tensor  # (sites,)
+    keep: Tensor  # (sites,): the keep rates, which are saved with the weights that they were chosen for
+    way: Tensor  # (1,): the index of the merge method. Both are floats, so that a moving average of them converges.
 
     def __init__(self, config: SkipConfig, width: int) -> None:
         super().__init__()

@@ -14,25 +14,14 @@ UNSEEN = 1e-30  # the size of a slot that is kept, though attention gives it no 
 
 
 class Slots(NamedTuple):
-    """Attributes:
-    sizes: (batch, slots). How many tokens each slot stands for. Padding stands for none.
-    log_sizes: Their logs, which are the additive attention mask.
-    positions: (batch, slots). Where each slot's own token stood in the full row.
-    slot_of: (batch, tokens). The slot of each token. None once tokens have been dropped.
-    lengths: (batch, 1). The number of tokens in each full row, without its padding.
-    tokens: The width of the full batch.
-    is_uneven: Whether any size may differ from 1.
-    is_whole: Whether the slots are still the full row's tokens, in their order.
-    """
-
-    sizes: Tensor
-    log_sizes: Tensor
-    positions: Tensor
-    slot_of: Tensor | None
-    lengths: Tensor
-    tokens: int
-    is_uneven: bool
-    is_whole: bool = True
+    sizes: Tensor  # (batch, slots): how many tokens each slot stands for. Padding stands for none.
+    log_sizes: Tensor  # their logs, which are the additive attention mask
+    positions: Tensor  # (batch, slots): where each slot's own token stood in the full row
+    slot_of: Tensor | None  # (batch, tokens): the slot of each token. None once tokens have been dropped.
+    lengths: Tensor  # (batch, 1): the number of tokens in each full row, without its padding
+    tokens: int  # the width of the full batch
+    is_uneven: bool  # whether any size may differ from 1
+    is_whole: bool = True  # whether the slots are still the full row's tokens, in their order
 
     def after_cut(self, chosen: Tensor, sizes: Tensor, destination: Tensor | None, *, is_uneven: bool) -> "Slots":
         """The new slots continue the old ones `chosen`. Each old one goes to its `destination`, if tokens join."""

@@ -24,16 +24,12 @@ LEAST_RATE = 0.2  # so that the scorers follow a model that is still changing
 
 
 class Teacher:
-    """Passes that take its `steps` gather evidence as they go backward. `teach` turns that into one Newton step.
-
-    Attributes:
-        lessons: How many Newton steps the scorers have taken.
-    """
+    """Passes that take its `steps` gather evidence as they go backward. `teach` turns that into one Newton step."""
 
     def __init__(self, scorers: TokenScorers, prefix_tokens: int) -> None:
         self.scorers = scorers
         self.prefix_tokens = prefix_tokens
-        self.lessons = 0
+        self.lessons = 0  # how many Newton steps the scorers have taken
         blocks = scorers.skip_config.blocks
         self.steps: dict[int, Step] = {block: partial(self._watch, site) for site, block in enumerate(blocks)}
         self._forget()

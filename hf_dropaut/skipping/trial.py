@@ -28,12 +28,7 @@ Reader = Callable[[Any], Tensor]  # from a batch to its logits
 
 
 class Trial:
-    """Use it in eval mode. Unless it `is_local`, all processes' rows count, up to `most_rows`: a loader adds repeats.
-
-    Attributes:
-        batches: This process's, with any that `add_rare_classes` has found.
-        lengths: Each row's number of tokens, if the model has the loop.
-    """
+    """Use it in eval mode. Unless it `is_local`, all processes' rows count, up to `most_rows`: loaders add repeats."""
 
     def __init__(
         self,
@@ -49,11 +44,11 @@ class Trial:
         self._read = read
         self._most_rows = most_rows
         self._sampled = len(batches)
-        self.batches = list(batches)
+        self.batches = list(batches)  # this process's, with any that `add_rare_classes` has found
         passes: list[list[Slots]] = []
         full = self.joined(self._outputs(self.batches, KeepRates(), passes))
         lengths = self._of_all([blocks[0].lengths[:, 0].cpu() for blocks in passes] or [torch.zeros(0)])
-        self.lengths: list[int] = lengths[: len(full)].tolist()
+        self.lengths: list[int] = lengths[: len(full)].tolist()  # each row's tokens, if the model has the loop
         own = [split_labels(batch)[1] for batch in batches]
         has_labels = all(self._gathered(all(isinstance(part, Tensor) for part in own)))
         labels = self.joined([part.cpu() for part in own]) if has_labels else None

@@ -8,12 +8,12 @@ from types import MethodType
 
 import pytest
 import torch
+from accelerate import cpu_offload
 from accelerate.utils import convert_outputs_to_fp32
 from torch import nn
 from torch.special import entr
 
 import hf_dropaut as hd
-from accelerate import cpu_offload
 from helpers import assert_same_tensors
 from hf_dropaut.batches import seeded
 from zoo import batch_of, build, logits

@@ -10,6 +10,7 @@ import pytest
 import timm
 import torch
 import transformers as tf
+from accelerate import Accelerator
 from peft import LoraConfig, PeftModel, PromptTuningConfig, get_peft_model
 from torch import nn
 from torch.nn.functional import cross_entropy
@@ -17,7 +18,6 @@ from torch.optim.swa_utils import AveragedModel
 from torch.utils.data import DataLoader, TensorDataset
 
 import hf_dropaut as hd
-from accelerate import Accelerator
 from helpers import assert_same_tensors
 from tiny import tiny_model
 from tiny_trainer import as_if_pretrained, rows, steered, trainer_of
