@@ -25,7 +25,6 @@ from hf_dropaut.onnx import FULL, QUANTIZED, OnnxModel
 from task_data import write_task
 
 WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *(f"w{number}" for number in range(60))]
-PAIR_FLAGS = ("--text_column", "query", "--text_pair_column", "passage")
 
 
 def onnx_files_in(folder):
@@ -73,7 +72,7 @@ def reranker(tmp_path_factory):
     pairs = [[" ".join(rng.choice(WORDS[5:], length)) for length in (4, 120)] for _ in range(48)]
     write_reviews(folder / "pairs.csv", pairs, ("query", "passage"))
     paths = (folder / name for name in ("stock", "pairs.csv", "fitted"))
-    assert cli("fit-skipping", *paths, *PAIR_FLAGS, "--skip_tokens", 0.3, "--onnx") == 0
+    assert cli("fit-skipping", *paths, "--skip_tokens", 0.3, "--onnx") == 0
     return folder, pairs
 
 
@@ -261,14 +260,15 @@ def test_a_fit_on_a_folder_of_images(tmp_path, capsys, monkeypatch):
             assert path == str(tmp_path / "out" / FULL)
 
         def run(self, names, inputs):
-            return [inputs["pixel_values"].shape]
+            return [inputs["pixel_values"]]
 
     monkeypatch.setattr("onnxruntime.InferenceSession", Session)
     (tmp_path / "out/onnx").mkdir()
     (tmp_path / "out" / FULL).touch()
     task, model, processor = load_with_sites(str(tmp_path / "out"))
     write_onnx_section(tmp_path / "out/README.md", task, model.config, processor, {}, None)
-    assert run_snippet(tmp_path / "out", "onnxruntime")["logits"] == (1, 3, 8, 8)
+    given = run_snippet(tmp_path / "out", "onnxruntime")["logits"]
+    assert (type(given), given.shape, given.dtype) == (np.ndarray, (1, 3, 8, 8), np.float32)
 
 
 def test_a_long_file_is_sampled_all_over_in_runs_of_eight_rows(tmp_path):

@@ -9,6 +9,7 @@ from typing import Any
 from jinja2 import Template
 
 from hf_dropaut.onnx import FULL, QUANTIZED
+from hf_dropaut.sites.resolve import TIMM_WRAPPER
 
 from ..data.processors import takes_images, token_limit
 from ..data.records import MAX_TEXT_CHARACTERS
@@ -34,6 +35,7 @@ def write_onnx_section(
             name=names[-1],
             has_data_file=(card.parent / f"{names[-1]}.data").is_file(),
             source=json.dumps(repo or PLACEHOLDER),
+            is_timm=config.model_type == TIMM_WRAPPER,  # its processor gives only tensors
             is_on_hub=repo is not None,
             pairs=reads_pairs(results),
             max_length=None if takes_images(config) else _max_length(config, processor),

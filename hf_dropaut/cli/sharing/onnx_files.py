@@ -57,10 +57,12 @@ def add_onnx(folder: Path, batches: Iterable[Any] | None, test: Examples | None 
             shutil.copyfile(folder / CARD_FILE, stage / CARD_FILE)
             write_onnx_section(stage / CARD_FILE, task, model.config, processor, results, repo=None)
             write_results(stage, results, folder)
+            for earlier in (folder / QUANTIZED, folder / f"{QUANTIZED}.data"):  # the new export may have none
+                earlier.unlink(missing_ok=True)
     except Exception as error:
         retry = shlex.join(["hf-dropaut", "export", str(folder), f"{folder.resolve()}-onnx", "--onnx"])
         raise DropAutError(
-            f"The model is saved in {folder}, but without ONNX files: {brief(error, 400).rstrip('.')}. "
+            f"The model is saved in {folder}, but its ONNX export failed: {brief(error, 400).rstrip('.')}. "
             f"To try again: {retry}"
         ) from error
 

@@ -1,38 +1,34 @@
-"""`export` and `push`: a saved model as other people get it."""
+"""A saved model as other people get it: the files of an export, and `push`."""
 
 import shlex
 import shutil
 import tempfile
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from hf_dropaut.errors import DropAutError
-from hf_dropaut.inference.export import export_plain
-from hf_dropaut.onnx import FULL
 from hf_dropaut.patching.configs import PatchedConfig
 from hf_dropaut.saved.checksum import file_hash
 from hf_dropaut.saved.learned import LEARNED_FILE, read_metadata
 
 from ..reporting.card import check_licence, skipped_share
 from ..reporting.plots import PLOTS
-from ..storage.disk import locked, needing_room
+from ..storage.disk import needing_room
 from ..storage.folders import (
     CARD_FILE,
     INPUT_FILES,
     RESULTS_FILE,
-    check_replaceable,
     describes_other_weights,
     load_with_sites,
     plain_if_foldable,
     read_results,
     write_model_folder,
 )
-from ..storage.ownership import staged, written_by_us
+from ..storage.ownership import written_by_us
 from ..storage.sentence_transformers import copy_sentence_transformers_files
 from ..tasks import Task
 from .hub import Repository, ensure_repo, upload
-from .onnx_files import add_onnx, check_exportable, current_onnx_files
+from .onnx_files import current_onnx_files
 
 # What an earlier model may have left in the repository. Whatever this one does not replace is deleted.
 _OUTDATED = (
@@ -41,41 +37,6 @@ _OUTDATED = (
     *("vocab.txt", "vocab.json", "merges.txt", "tekken.json"),
     *("tokenizer.model", "tiktoken.model", "spiece.model", "sentencepiece.bpe.model", "spm.model"),
 )
-
-
-# From the model's task, config and processor: any batches to judge an int8 file on, and any test set.
-FindRows = Callable[[Task, Any, Any], tuple[Any, Any]]
-
-
-def export(
-    source: Path,
-    target: Path,
-    *,
-    overwrite: bool = False,
-    licence: str | None = None,
-    onnx_rows: FindRows | None = None,
-    renew_onnx: bool = False,
-) -> None:
-    """Write the plain export of the model in `source`, with its processor, card, plots and own ONNX files.
-
-    With `onnx_rows` it makes ONNX files if the model has none, or in any case with `renew_onnx`.
-    """
-    if target.resolve() == source.resolve():
-        raise DropAutError(f"The export would replace the run in {source}. Choose another folder.")
-    check_licence(licence)
-    with locked(target):
-        check_replaceable(target, overwrite=overwrite)
-        task, model, processor = load_with_sites(str(source))
-        kept = [] if renew_onnx else current_onnx_files(source, model)
-        rows = None
-        if onnx_rows and FULL not in kept:
-            check_exportable(task)
-            kept, rows = [], onnx_rows(task, model.config, processor)
-        plain = export_plain(model)
-        with needing_room(target), staged(target) as stage:
-            _write(stage, source, task, model, processor, plain, kept, None, licence)
-        if rows:
-            add_onnx(target, *rows)
 
 
 def push(
@@ -99,30 +60,22 @@ def push(
     repository = ensure_repo(repo, private=private, licence=licence, advice=advice)
     task, model, processor = load_with_sites(str(source))
     plain = None if patched and isinstance(model.config, PatchedConfig) else plain_if_foldable(model)
-    onnx_files = current_onnx_files(source, model)
     with tempfile.TemporaryDirectory() as stage:
         with needing_room(f"a copy in {tempfile.gettempdir()}", f"Free some space, or set TMPDIR. {advice}"):
-            _write(Path(stage), source, task, model, processor, plain, onnx_files, repository.name, licence)
+            write_shared(Path(stage), source, task, model, processor, plain, licence, repository.name)
         upload(Path(stage), repository.name, advice=advice, outdated=_OUTDATED)
     return repository
 
 
-def _write(
-    stage: Path,
-    source: Path,
-    task: Task,
-    model: Any,
-    processor: Any,
-    plain: Any,
-    onnx_files: list[str],
-    repo: str | None,
-    licence: str | None,
+def write_shared(
+    stage: Path, source: Path, task: Task, model: Any, processor: Any, plain: Any, licence: str | None, repo: str | None
 ) -> None:
     """Files are written afresh or copied by name, so checkpoints, logs and the recipe's paths stay behind."""
     is_current = not describes_other_weights(source)
     copied = [name for name in PLOTS if is_current and (source / name).is_file()]
     if (source / LEARNED_FILE).is_file() and read_metadata(source / LEARNED_FILE) is None:  # it only lists the rates
         copied.append(LEARNED_FILE)
+    onnx_files = current_onnx_files(source, model)
     for name in (*copied, *onnx_files):
         (stage / name).parent.mkdir(exist_ok=True)
         shutil.copyfile(source / name, stage / name)
