@@ -13,7 +13,7 @@ import torch
 
 from hf_dropaut.errors import DropAutError, brief
 from hf_dropaut.onnx import FULL, QUANTIZED, OnnxModel, export_onnx, require_onnx
-from hf_dropaut.onnx.origin import is_made_from, model_checksum, record_origin
+from hf_dropaut.onnx.origin import is_made_from, model_checksum
 from hf_dropaut.saved.checksum import file_hash
 from hf_dropaut.skipping.answers import LIST_LENGTH
 from hf_dropaut.skipping.fit import MIN_ROWS
@@ -46,11 +46,10 @@ def add_onnx(folder: Path, batches: Iterable[Any] | None, test: Examples | None 
     try:
         task, model, processor = load_with_sites(str(folder))
         with staged(folder, replaces_all=False) as stage:
-            export, checksum = export_onnx(model, stage, batches), model_checksum(model)
+            export = export_onnx(model, stage, batches)
             print(export, flush=True)
             described = asdict(export)
             for file in described["files"]:
-                record_origin(stage / file["name"], checksum)
                 file["sha256"] = file_hash(stage / file["name"])
                 file["test"] = None if test is None else _score(stage / file["name"], task, test)
             results = read_results(folder) | {"onnx": described}
