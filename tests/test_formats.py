@@ -43,7 +43,7 @@ def test_a_saved_model_predicts_as_it_did_and_saves_again(folder, tmp_path):
     is_image = "pixel_values" in (folder / "expected.json").read_text()
     auto = AutoModelForImageClassification if is_image else AutoModelForSequenceClassification
     auto.from_pretrained(folder).save_pretrained(tmp_path)
-    assert json.loads((tmp_path / "config.json").read_text())["dropaut"]["format_version"] == 4
+    assert json.loads((tmp_path / "config.json").read_text())["dropaut"]["format_version"] == 5
     for model in map(auto.from_pretrained, (folder, tmp_path)):
         assert_same_tensors(model.state_dict(), weights_of(folder))
         assert_as_expected(model, folder)

@@ -36,7 +36,8 @@ def test_imports_point_down(part):
 
 
 def test_importing_the_package_loads_no_optional_library():
-    names = "{'datasets', 'timm', 'matplotlib', 'sklearn', 'evaluate', 'peft', 'trl', 'lightning', 'sentence_transformers', 'onnxruntime'}"
+    names = "{'datasets', 'timm', 'matplotlib', 'sklearn', 'evaluate', 'peft', 'trl', 'lightning', "
+    names += "'sentence_transformers', 'onnxruntime'}"
     assert python("-c", f"import sys, hf_dropaut; print(sorted({names} & sys.modules.keys()))").stdout.strip() == "[]"
 
 

@@ -69,7 +69,7 @@ class Classifier(nn.Module):
         return named_inputs({"input_ids": ids, "attention_mask": mask, "token_type_ids": types}, self.names)
 
     def _saved(self, auto_class: Any, folder: Path, file: str) -> Any:
-        """The tokenizer or processor in the folder, or else the one that the model was loaded with, if it is at hand."""
+        """The tokenizer or processor in the folder, or else the model's own, if it is on this machine."""
         for name in filter(None, (str(folder), getattr(self.model, "name_or_path", ""))):
             if not Path(name).is_dir() or Path(name, file).exists():
                 with suppress(OSError, ValueError):

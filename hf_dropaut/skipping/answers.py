@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from .families import classifier_in
 
 _SAME_VALUE = 0.25  # standard deviations of the outputs, within which two values count as one answer
+_TIED = 0.01  # of the range of a list's scores, within which two rows may change places
 LIST_LENGTH = 8  # consecutive rows that are ranked together, as a reranker's passages for one query are
 
 
@@ -40,7 +41,7 @@ class Answers:
             "the same class": self.top,
             "the same sign" if self.order else "the same set of labels": self.signs,
             f"a value within {_SAME_VALUE} standard deviations": self.values,
-            f"the same rank among {LIST_LENGTH} consecutive rows": self.order,
+            f"the same rank in each {LIST_LENGTH} rows (but for ties within {_TIED:.0%} of their range)": self.order,
         }
         return " and ".join(reading for reading, is_read in readings.items() if is_read)
 
@@ -66,7 +67,7 @@ class Answers:
             same.append(shift <= _SAME_VALUE)
             moved.append((shift / 2).clamp(max=1))
         if self.order:
-            same.append(_ranks(full) == _ranks(other))
+            same.append(torch.cat([*map(_keeps_rank, full.split(LIST_LENGTH), other.split(LIST_LENGTH))]))
         return torch.stack(same).all(0), torch.stack(moved).amax(0).nan_to_num(1.0)
 
     @property
@@ -126,5 +127,7 @@ def _is_softmax(logits: Tensor) -> bool:
     return bool(is_steady and means.mean().abs() < logits.std() / 2)
 
 
-def _ranks(scores: Tensor) -> Tensor:
-    return torch.cat([part.argsort(stable=True).argsort() for part in scores[:, 0].split(LIST_LENGTH)])
+def _keeps_rank(full: Tensor, other: Tensor) -> Tensor:
+    """For each row of a list of shape (rows, 1): whether it stays on the same side of every other."""
+    gaps = full - full.T
+    return ((gaps * (other - other.T) > 0) | (gaps.abs() <= _TIED * gaps.max())).all(1)
