@@ -42,10 +42,15 @@ class Room(NamedTuple):
 def room_for(slots: Slots, share: tuple[int, int], floor: int, prefix: int, *, rounds: bool = False) -> Room:
     """A row keeps the fraction `share` of its own length, and at least `floor` tokens. So its batch plays no part."""
     keep, out_of = share
-    width = torch.sym_max(floor, slots.tokens * keep // out_of)
+    width: Any = torch.sym_max(floor, slots.tokens * keep // out_of)
     if rounds:
         width = (width + _CUDA_MULTIPLE - 1) // _CUDA_MULTIPLE * _CUDA_MULTIPLE
     width = torch.sym_min(slots.sizes.shape[1], width)
+    if torch.compiler.is_exporting() and isinstance(width, torch.SymInt) and not torch.onnx.is_in_onnx_export():
+        # The exporter cannot prove a minimum's bounds for a named `Dim`, but takes them on trust for a new symbol.
+        width = torch.full((), width, device="cpu").item()
+        torch._check(width >= 2)
+        torch._check(width <= slots.sizes.shape[1])
     counts = torch.div(slots.lengths * keep, out_of, rounding_mode="trunc").clamp(min=floor)
     ranks = torch.arange(width, device=counts.device)
     return Room(width, ranks, counts, ranks < counts, not (slots.is_uneven or rounds), prefix)

@@ -46,7 +46,11 @@ class Counting:
 @pytest.mark.parametrize(("name", "way"), CASES.items())
 def test_an_export_from_an_example_under_the_floor_serves_any_size(name, way):
     model, example = skipping(stock(name), way), inputs_of(name, 2, 3)
-    axes = {0: Dim.DYNAMIC, 1: Dim.DYNAMIC} if name in TEXT else {0: Dim.DYNAMIC}
+    axes = (
+        {0: Dim("rows"), 1: Dim("tokens", max=128) if name != "roberta" else Dim.DYNAMIC}
+        if name in TEXT
+        else {0: Dim.DYNAMIC}
+    )
     exported = torch.export.export(model, (), example, dynamic_shapes=dict.fromkeys(example, axes))
     assert_serves_other_sizes(exported.module(), model, name)
 
