@@ -23,15 +23,9 @@ from ..data.settings import DataSettings, flag
 from ..data.splits import Splits
 from ..reporting.card import check_licence
 from ..reporting.summary import summary
+from ..storage import folders
 from ..storage.disk import locked, needing_room
-from ..storage.folders import (
-    HISTORY_FILE,
-    check_replaceable,
-    check_run_folder,
-    describes_other_weights,
-    load_with_sites,
-    read_results,
-)
+from ..storage.folders import HISTORY_FILE
 from ..tasks import classification
 from ..training.arguments import RECIPE_FILE, Parser, overridden, read_recipe
 from ..training.facts import describe_data
@@ -92,12 +86,12 @@ def _rescale_into(
 ) -> dict[str, Any]:
     source = Path(name)
     reading = run.only(DataSettings)
-    check_replaceable(target, overwrite=options.overwrite_output_dir or options.output_dir is None)
+    folders.check_replaceable(target, overwrite=options.overwrite_output_dir or options.output_dir is None)
 
     check_licence(options.license)
-    task, model, processor = load_with_sites(name)
+    task, model, processor = folders.load_with_sites(name)
     patched = options.patched or isinstance(AutoConfig.from_pretrained(name), PatchedConfig)
-    check_run_folder(target, processor, *[RECIPE_FILE] * bool(recipe))
+    folders.check_run_folder(target, processor, *[RECIPE_FILE] * bool(recipe))
     if not task.has_classes:
         raise DropAutError(f"{name} is a {task.noun}. This command takes classifiers: use fit_scale_vectors in Python.")
     splits = task.splits(reading, run.seed)
@@ -111,8 +105,8 @@ def _rescale_into(
     how = {"sites": split_commas(options.sites), "max_scale": options.max_scale, "method": options.method}
     fitted = fit_once(model, data, run, epochs=options.epochs, **how)
     calibration = calibrate_on_validation(model, data, size, run.seed) if run.calibrates else None
-    is_current = not describes_other_weights(source)
-    earlier = read_results(source) if is_current else {}
+    is_current = not folders.describes_other_weights(source)
+    earlier = folders.read_results(source) if is_current else {}
     described = describe_data(run, splits)
     results = final_scores(model, data, splits.test_in_train(), run)
     results |= {"scale_vectors": fitted} | _methods_of(earlier, calibration)
@@ -164,7 +158,5 @@ def _in_model_order(splits: Splits, config: Any) -> Splits:
             f"The data's classes {splits.classes[:5]} are not the model's {list(config.id2label.values())[:5]}. "
             "Label the data with the model's class names or ids."
         )
-    train, validation, test = (
-        replace(part, labels=ids[part.labels]) for part in (splits.train, splits.validation, splits.test)
-    )
+    train, validation, test = (replace(part, labels=ids[part.labels]) for part in splits.parts().values())
     return Splits(train, validation, test, list(config.id2label.values()))

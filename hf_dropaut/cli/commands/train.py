@@ -17,12 +17,8 @@ def main(argv: Sequence[str]) -> None:
     if results is None:
         return
     if results["run"]["still_improving"]:
-        longer = _twice_as_long(settings, results["run"]["epochs"])
+        longer = f"--num_train_epochs {2 * results['run']['epochs']:.3g}"
+        if settings.max_steps:
+            longer = f"--max_steps {2 * settings.max_steps}"
         print(f"Validation was still improving at the last epoch. For a better model, try {longer}.")
     print(*summary(task_named(results["run"]["task"]), results, Path(str(settings.output_dir))), sep="\n")
-
-
-def _twice_as_long(settings: TrainSettings, epochs: float) -> str:
-    if settings.max_steps:
-        return f"--max_steps {2 * settings.max_steps}"
-    return f"--num_train_epochs {2 * epochs:.3g}"

@@ -160,12 +160,8 @@ def _draw_scales(axes: Any, vectors: Mapping[str, Tensor]) -> None:
     entries = [vector.numpy() for vector in vectors.values()]
     top = max(2.0, *(float(vector.max()) for vector in entries))
     labels = list(vectors) if len(vectors) <= 8 else None
-    axes.hist(entries, bins=40, range=(0, top), stacked=True, color=_colours(len(entries)), label=labels)
+    colours = matplotlib.colormaps["viridis"](np.linspace(0.25 if len(entries) == 1 else 0, 0.8, len(entries)))
+    axes.hist(entries, bins=40, range=(0, top), stacked=True, color=list(colours), label=labels)
     axes.axvline(1, color="grey", linestyle=":", label="uniform scaling")
     axes.set(xlabel="scale", ylabel="units")
     axes.legend()
-
-
-def _colours(count: int) -> list[Any]:
-    """From the first site to the last."""
-    return list(matplotlib.colormaps["viridis"](np.linspace(0.25 if count == 1 else 0, 0.8, count)))

@@ -2,7 +2,7 @@
 
 import fnmatch
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -85,17 +85,14 @@ def check_dataset_id(dataset_id: str | None) -> None:
     """The Hub refuses a card that names a data set by anything but its id, and with it the whole upload."""
     if dataset_id is None:
         return
-    try:
+    with suppress(HFValidationError):
         validate_repo_id(dataset_id)
-    except HFValidationError:
-        is_valid = False
-    else:
-        is_valid = dataset_id.isascii() and dataset_id == dataset_id.strip()
-    if not is_valid:
-        raise DropAutError(
-            f"--hub_dataset_id {brief(dataset_id, 80)!r} is not an id that the Hub takes. "
-            "Give the data set's owner and name alone, such as stanfordnlp/imdb."
-        )
+        if dataset_id.isascii() and dataset_id == dataset_id.strip():
+            return
+    raise DropAutError(
+        f"--hub_dataset_id {brief(dataset_id, 80)!r} is not an id that the Hub takes. "
+        "Give the data set's owner and name alone, such as stanfordnlp/imdb."
+    )
 
 
 def _check_licence_is_known(licence: str) -> None:

@@ -13,17 +13,9 @@ from hf_dropaut.saved.learned import LEARNED_FILE, read_metadata
 
 from ..reporting.card import check_licence, skipped_share
 from ..reporting.plots import PLOTS
+from ..storage import folders
 from ..storage.disk import needing_room
-from ..storage.folders import (
-    CARD_FILE,
-    INPUT_FILES,
-    RESULTS_FILE,
-    describes_other_weights,
-    load_with_sites,
-    plain_if_foldable,
-    read_results,
-    write_model_folder,
-)
+from ..storage.folders import CARD_FILE, INPUT_FILES, RESULTS_FILE
 from ..storage.ownership import written_by_us
 from ..storage.sentence_transformers import copy_sentence_transformers_files
 from ..tasks import Task
@@ -58,8 +50,8 @@ def push(
         retry += ["--license", licence]
     advice = f"The model is safe in {source}. To retry: {shlex.join(retry)}"
     repository = ensure_repo(repo, private=private, licence=licence, advice=advice)
-    task, model, processor = load_with_sites(str(source))
-    plain = None if patched and isinstance(model.config, PatchedConfig) else plain_if_foldable(model)
+    task, model, processor = folders.load_with_sites(str(source))
+    plain = None if patched and isinstance(model.config, PatchedConfig) else folders.plain_if_foldable(model)
     with tempfile.TemporaryDirectory() as stage:
         with needing_room(f"a copy in {tempfile.gettempdir()}", f"Free some space, or set TMPDIR. {advice}"):
             write_shared(Path(stage), source, task, model, processor, plain, licence, repository.name)
@@ -71,7 +63,7 @@ def write_shared(
     stage: Path, source: Path, task: Task, model: Any, processor: Any, plain: Any, licence: str | None, repo: str | None
 ) -> None:
     """Files are written afresh or copied by name, so checkpoints, logs and the recipe's paths stay behind."""
-    is_current = not describes_other_weights(source)
+    is_current = not folders.describes_other_weights(source)
     copied = [name for name in PLOTS if is_current and (source / name).is_file()]
     if (source / LEARNED_FILE).is_file() and read_metadata(source / LEARNED_FILE) is None:  # it only lists the rates
         copied.append(LEARNED_FILE)
@@ -81,11 +73,13 @@ def write_shared(
         shutil.copyfile(source / name, stage / name)
     has_card = is_current and CARD_FILE in written_by_us(source) and (source / CARD_FILE).is_file()
     card = source / CARD_FILE if has_card else None
-    results = read_results(source) if is_current else {}
+    results = folders.read_results(source) if is_current else {}
     measured = {file["name"]: file["sha256"] for file in results.get("onnx", {}).get("files", ())}
     if measured != {name: file_hash(stage / name) for name in onnx_files if name.endswith(".onnx")}:
         results.pop("onnx", None)
-    write_model_folder(stage, task, model, processor, results, plain=plain, card=card, repo=repo, licence=licence)
+    folders.write_model_folder(
+        stage, task, model, processor, results, plain=plain, card=card, repo=repo, licence=licence
+    )
     copy_sentence_transformers_files(str(source), stage)
     if plain is not None and skipped_share(model):
         print("Loaded by Transformers alone, these weights read all tokens. To skip tokens, use hf_dropaut.load.")

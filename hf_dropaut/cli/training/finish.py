@@ -10,7 +10,8 @@ import numpy as np
 from accelerate import PartialState
 from torch import distributed, nn
 
-from hf_dropaut.inference import Calibration, calibrate, fit_scale_vectors, unit_statistics
+from hf_dropaut.inference import Calibration, calibrate, fit_scale_vectors
+from hf_dropaut.inference.rates import unit_statistics
 from hf_dropaut.inference.scale import TRAINING_ROWS
 from hf_dropaut.inference.scale_sites import scale_layers
 from hf_dropaut.layers import named_layers
@@ -47,9 +48,8 @@ def fit_once(model: Any, data: Data, settings: TrainSettings, **options: Any) ->
     }
     shared: list[Any] = [None]
     # NCCL gives up on a process after ten minutes, and a fit can take longer.
-    waiting_room: Any = (
-        distributed.new_group(backend="gloo", timeout=timedelta(days=7)) if PartialState().num_processes > 1 else None
-    )
+    is_alone = PartialState().num_processes == 1
+    waiting_room: Any = None if is_alone else distributed.new_group(backend="gloo", timeout=timedelta(days=7))
     if PartialState().is_main_process:
         rng = np.random.default_rng(settings.seed)
         # A quarter of the rows that training read costs a twelfth of it. Many classes need more.

@@ -27,20 +27,9 @@ from ..sharing.publish import push
 from ..storage.disk import locked, needing_room
 from ..storage.folders import HISTORY_FILE, RESULTS_FILE, check_replaceable, check_run_folder
 from ..storage.ownership import check_not_replaced
+from . import checkpoints
 from .arguments import PATHS, RECIPE_FILE, is_local, resolved_recipe
-from .checkpoints import (
-    DATA_CONTENT,
-    GIVEN,
-    RESUME_WITH_ROOM,
-    Checkpoints,
-    as_latest_run,
-    attempts_in,
-    checkpoints_in,
-    find_checkpoint,
-    flags_of,
-    promote,
-    work_folder,
-)
+from .checkpoints import DATA_CONTENT, GIVEN, RESUME_WITH_ROOM, Checkpoints
 from .defaults import with_defaults
 from .facts import describe_methods, describe_optimisation, describe_run
 from .finish import fit_once, write_run
@@ -83,13 +72,13 @@ def train(settings: TrainSettings, typed: Collection[str] = ()) -> dict[str, Any
     with ExitStack() as stack:
         if accelerator.is_main_process:
             stack.enter_context(locked(folder))
-        checkpoint = find_checkpoint(settings.resume_from_checkpoint, folder)
+        checkpoint = checkpoints.find_checkpoint(settings.resume_from_checkpoint, folder)
         _check_output_dir(folder, overwrite=settings.overwrite_output_dir, resume=bool(settings.resume_from_checkpoint))
         check_not_replaced(folder, [getattr(settings, name) for name in PATHS], settings.model_name_or_path)
-        work = work_folder(folder, checkpoint, RETRAIN, is_finished=(folder / RESULTS_FILE).exists())
+        work = checkpoints.work_folder(folder, checkpoint, RETRAIN, is_finished=(folder / RESULTS_FILE).exists())
         accelerator.wait_for_everyone()  # all have looked at the folder before it changes
         if accelerator.is_main_process:
-            stack.enter_context(as_latest_run(work, folder, checkpoint))
+            stack.enter_context(checkpoints.as_latest_run(work, folder, checkpoint))
         return _train_in(folder, work, checkpoint, settings, typed, accelerator)
 
 
@@ -103,7 +92,7 @@ def _train_in(
 ) -> dict[str, Any] | None:
     given = changed_flags(settings)
     if checkpoint:  # a command that may overwrite may be meant as another run, so it inherits no flag that was given
-        settings = settings.continuing(flags_of(checkpoint, only_defaults=settings.overwrite_output_dir))
+        settings = settings.continuing(checkpoints.flags_of(checkpoint, only_defaults=settings.overwrite_output_dir))
         typed = ()  # a run goes on only with the flags that it began with
     check_none_ignored(settings, typed)
     repo = settings.hub_model_id or folder.resolve().name
@@ -134,8 +123,8 @@ def _train_in(
         work.mkdir(parents=True, exist_ok=True)
         accelerator.init_trackers("logs", {name: str(value) for name, value in identity.items()})
 
-    checkpoints = Checkpoints(accelerator, work, identity, settings.save_total_limit, is_model=not settings.lora)
-    loop, progress = fit(accelerator, setup, settings, checkpoints, resume=checkpoint, on_start=on_start)
+    saving = Checkpoints(accelerator, work, identity, settings.save_total_limit, is_model=not settings.lora)
+    loop, progress = fit(accelerator, setup, settings, saving, resume=checkpoint, on_start=on_start)
     model, steering = loop.model, loop.steering
     optimisation = describe_optimisation(settings, loop.total_steps, loop.batch_size)
     del loop  # with the optimiser's state, which makes room for the export
@@ -157,7 +146,7 @@ def _train_in(
     texts = {RECIPE_FILE: recipe_text, HISTORY_FILE: json.dumps(history)}
     with needing_room(folder, RESUME_WITH_ROOM):
         write_run(folder, model, data, results, texts, history, size, patched=settings.patched)
-    promote(work, folder, RETRAIN)
+    checkpoints.promote(work, folder, RETRAIN)
     if settings.onnx:
         add_onnx(folder, judging_batches(data.validation), data.test)
     if settings.push_to_hub:
@@ -179,7 +168,8 @@ def _finish_and_score(model: nn.Module, steering: Steering, setup: Setup, settin
 
 
 def _check_output_dir(folder: Path, *, overwrite: bool, resume: bool) -> None:
-    is_unfinished = attempts_in(folder) or (checkpoints_in(folder) and not (folder / RESULTS_FILE).exists())
+    has_results = (folder / RESULTS_FILE).exists()
+    is_unfinished = checkpoints.attempts_in(folder) or (checkpoints.checkpoints_in(folder) and not has_results)
     if is_unfinished and not (overwrite or resume):
         raise DropAutError(
             f"{folder} holds an unfinished run. Go on with --resume_from_checkpoint latest, "
