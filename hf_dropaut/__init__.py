@@ -19,7 +19,7 @@ from .skipping.picture import plot_kept_tokens
 from .steering import Steering
 from .trainers.one_line import steer
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 __all__ = [
     "BottleneckDropAut",

@@ -7,9 +7,12 @@ import pytest
 from datasets import Dataset
 from transformers import BertConfig, BertModel, BertTokenizer, pipeline
 
+import hf_dropaut as hd
 from helpers import ROOT, TINY_BERT
 from hf_dropaut.cli.commands.compare import CompareSettings
 from hf_dropaut.cli.training.arguments import Parser, recipe_names
+from hf_dropaut.layers import named_layers
+from zoo import build
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 CHANGELOG = ROOT / "CHANGELOG.md"  # whose code is in part that of earlier versions
@@ -27,6 +30,16 @@ def test_the_python_on_a_page_runs_from_top_to_bottom(page, tmp_path, monkeypatc
     assert "hd" in names
 
 
+def test_the_readme_patches_a_config_and_a_pretrained_model(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    build("vit").save_pretrained("google/vit-base-patch16-224")  # a folder wins over the Hub
+    names = {}
+    exec(blocks(PAGES[0], "python")[0], names)
+    for name, layer in (("bert", hd.DropAut), ("vit", hd.BottleneckDropAut)):
+        assert isinstance(named_layers(names[name])["head"], layer)
+        assert hd.drop_rates(names[name])["blocks.0.mlp"] > 0
+
+
 def test_the_readmes_one_line_saves_a_model_that_a_stock_pipeline_reads(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "dull", "moving"]
@@ -34,7 +47,7 @@ def test_the_readmes_one_line_saves_a_model_that_a_stock_pipeline_reads(tmp_path
         part.save_pretrained("google-bert/bert-base-uncased")  # a folder wins over the Hub
     Dataset.from_dict({"text": words[5:] * 30, "label": [0, 1] * 30}).to_parquet("stanfordnlp/imdb/train.parquet")
     names = {}
-    exec(blocks(PAGES[0], "python")[1], names)
+    exec(blocks(PAGES[0], "python")[2], names)
     assert names["steering"].history
     assert "dropaut" not in (tmp_path / "runs/bert/config.json").read_text()
     assert pipeline("text-classification", model="runs/bert").tokenizer.tokenize("moving") == ["moving"]

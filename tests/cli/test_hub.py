@@ -115,11 +115,11 @@ def test_the_readmes_commands_train_and_push_models_that_load_back_whole(hub, cl
 
     readme = (ROOT / "README.md").read_text(encoding="utf-8").replace("your-name/", "user/").replace("\\\n", "")
     *launches, push = map(shlex.split, re.search(r"```sh\n(.*?)```", readme, re.DOTALL)[1].splitlines())
-    assert [cli("train", *words[words.index("hf_dropaut.train") + 1 :]) for words in launches] == [0, 0]
+    assert [cli("train", *words[words.index("hf_dropaut.train") + 1 :]) for words in launches] == [0, 0, 0]
     assert client(command("push", tmp_path / push[2], push[3]))[0] == 0
     assert client(command("push", tmp_path / "runs/cifar10", "user/cifar10"))[0] == 0
     look = "result = [hd.skipping.scorers_of(model).skips, model.classifier.dropaut.scaled]"
-    assert client(re.search(r"```python\n(.*?)```", readme, re.DOTALL)[1] + look)[0] == [True, True]
+    assert client(re.findall(r"```python\n(.*?)```", readme, re.DOTALL)[1] + look)[0] == [True, True]
 
     for repo, saved_type, picture in [("user/imdb", "bert", "words"), ("user/cifar10", "vit", "patches")]:
         card, picture = hub.repos[repo]["README.md"].decode(), f"plots/kept_{picture}.png"
