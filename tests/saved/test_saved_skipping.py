@@ -210,6 +210,8 @@ def test_an_attention_that_cannot_skip_loses_no_scorers(tmp_path):
     assert_skips_alike(hd.load(tmp_path / "again"), model, long_batch("bert"))
 
 
-def test_half_precision_rounds_no_keep_rate():
-    rates = scorers_of(hd.load(FOURTH / "fitted/roberta")).rates
-    assert scorers_of(hd.load(FOURTH / "fitted/roberta", dtype=torch.bfloat16)).rates == rates
+def test_half_precision_rounds_no_keep_rate(tmp_path):
+    model = hd.load(FOURTH / "fitted/roberta")
+    model.save_pretrained(tmp_path)
+    for folder in (FOURTH / "fitted/roberta", tmp_path):
+        assert scorers_of(hd.load(folder, dtype=torch.bfloat16)).rates == scorers_of(model).rates
