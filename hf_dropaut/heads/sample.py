@@ -9,10 +9,10 @@ import torch
 from accelerate.utils import recursively_apply
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, IterableDataset
-from tqdm.auto import tqdm
 
 from ..batches import count_rows, split_labels
 from ..errors import DropAutError
+from ..progress import with_progress
 
 Batch = Mapping[str, Any] | Sequence[Any]
 
@@ -34,7 +34,7 @@ def sample_batches(
     room = most_rows
     share = 1.0
     if stage is not None:
-        batches = tqdm(batches, stage, count, leave=False, delay=2, unit="batch")
+        batches = with_progress(batches, stage, count, "batch")
     for index, batch in enumerate(batches):
         size = _size(batch)
         if index == 0 and count and size:

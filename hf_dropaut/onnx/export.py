@@ -11,10 +11,10 @@ from typing import Any
 
 import torch
 from torch import nn
-from tqdm.auto import tqdm
 
 from ..batches import count_rows
 from ..errors import DropAutError
+from ..progress import with_progress
 from ..skipping.fit import MAX_ROWS, MIN_ROWS, sampled, tensor_model
 from ..skipping.guard import Judgement, unjudged_note
 from ..skipping.trial import MOST_SEARCHED_ROWS, Trial
@@ -136,7 +136,7 @@ def _measure(stage: Path, name: str, layers: str | None, trial: Trial) -> tuple[
     served = OnnxModel(stage / name)
     served(trial.batches[0])  # which allocates its memory
     start = time.perf_counter()
-    logits = trial.joined([served(batch) for batch in tqdm(trial.batches, f"Checking {name}", leave=False, delay=2)])
+    logits = trial.joined([served(batch) for batch in with_progress(trial.batches, f"Checking {name}", unit="batch")])
     milliseconds = 1000 * (time.perf_counter() - start) / len(logits)
     judgement = trial.guard.judge(logits)
     return OnnxFile(name, judgement.agreement, milliseconds, layers), judgement

@@ -14,6 +14,7 @@ from ..batches import count_rows, held_out_pass, logits_of, run, unwrap
 from ..errors import DropAutError
 from ..heads.sample import sample_batches
 from ..patching.patch import add_skipping
+from ..progress import with_progress
 from .answers import LIST_LENGTH, Answers
 from .attach import detach, lent, new_scorers, scorers_of
 from .families import backbones_in, class_name, classifier_in, family_of
@@ -167,7 +168,7 @@ def _teach(model: nn.Module, scorers: TokenScorers, batches: Sequence[Any], answ
             if parameter.requires_grad:
                 cleanup.callback(parameter.requires_grad_, True)
                 parameter.requires_grad_(False)
-        for batch in batches:
+        for batch in with_progress(batches, "Fitting the token scorers", unit="batch"):
             if (logits := read_logits(model, batch)).requires_grad:
                 answers.conviction(logits).backward()
     teacher.teach()

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from .. import processes
 from ..batches import count_rows, split_labels
+from ..progress import with_progress
 from .answers import Answers
 from .attach import using
 from .config import KeepRates, SkipConfig
@@ -64,7 +65,7 @@ class Trial:
             return
         known = {key for batch in (*self.batches, *without) for key in _fingerprints(batch)}
         found = []
-        for batch in more:
+        for batch in with_progress(more, "Looking for rare classes", unit="batch"):
             is_new = torch.tensor([key not in known for key in _fingerprints(batch)])
             if not is_new.any():
                 continue
@@ -114,8 +115,9 @@ class Trial:
     def _outputs(
         self, batches: Sequence[Any], rates: KeepRates, trace: list[list[Slots]] | None = None
     ) -> list[Tensor]:
+        stage = "Trying skipping" if rates.skips else "Reading all tokens"
         with using(self._model, rates, trace):
-            return [self._read(batch).float().cpu() for batch in batches]
+            return [self._read(batch).float().cpu() for batch in with_progress(batches, stage, unit="batch")]
 
 
 def best_merge_method(

@@ -215,3 +215,8 @@ def test_half_precision_rounds_no_keep_rate(tmp_path):
     model.save_pretrained(tmp_path)
     for folder in (FOURTH / "fitted/roberta", tmp_path):
         assert scorers_of(hd.load(folder, dtype=torch.bfloat16)).rates == scorers_of(model).rates
+
+
+@pytest.mark.parametrize("name", ["skipping", "skipping-export"])
+def test_format_5_skips_as_the_model_of_format_4_that_it_was_saved_from(name):
+    assert_predicts(hd.load(ROOT / "tests/fixtures/format_5" / name), FOURTH / "skipping/expected.json")

@@ -17,6 +17,7 @@ from tqdm.auto import tqdm
 
 from hf_dropaut.errors import DropAutError, check_count
 from hf_dropaut.inference.conformal import threshold_for
+from hf_dropaut.progress import with_progress
 from hf_dropaut.saved.checksum import file_hash
 from hf_dropaut.saved.files import fetch
 from hf_dropaut.saved.learned import LEARNED_FILE
@@ -28,7 +29,6 @@ from ..data.image_folders import IMAGE_SUFFIXES, files_in
 from ..data.prediction_source import Source
 from ..data.predictions import as_json, beside, check_target, in_batches, write_rows
 from ..data.processors import takes_images
-from ..data.progress import with_progress
 from ..data.records import ROW, format_of
 from ..ignored_flags import Job
 from ..storage.folders import fetch_results, load_with_sites, require_same_weights

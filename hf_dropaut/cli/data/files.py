@@ -13,13 +13,13 @@ from datasets.exceptions import DatasetGenerationError
 from pyarrow import ArrowException
 
 from hf_dropaut.errors import DropAutError, brief
+from hf_dropaut.progress import with_progress
 from hf_dropaut.saved.checksum import file_hash
 
 from .cells import as_text
 from .formats import PARQUET, layout_of, read_rows
 from .headers import are_numbered
 from .image_folders import IMAGE_SUFFIXES, class_rows, files_in
-from .progress import with_progress
 from .records import ROW, FileOptions, Rows
 
 _BATCH_BYTES = 2**21

@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader
 
 from hf_dropaut.errors import DropAutError
 from hf_dropaut.heads.sample import spread
+from hf_dropaut.progress import with_progress
 from hf_dropaut.skipping.answers import LIST_LENGTH
 from hf_dropaut.skipping.trial import MOST_SEARCHED_ROWS
 
@@ -25,7 +26,6 @@ from .formats import CONLL, LINES, PARQUET, SHEET, TABLE, layout_of, read_rows
 from .image_folders import images_in
 from .names import key_of
 from .processors import encode, takes_images
-from .progress import with_progress
 from .records import ROW, Rows
 from .settings import DataSettings
 

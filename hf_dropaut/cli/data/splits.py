@@ -13,13 +13,13 @@ import numpy as np
 from datasets import Dataset, Image
 
 from hf_dropaut.errors import DropAutError
+from hf_dropaut.progress import with_progress
 
 from .cells import image_source
 from .columns import Columns, infer_columns
 from .copies import Copies, mark_of
 from .files import Table
 from .labels import classes_of, labelled_rows, read_labels
-from .progress import with_progress
 from .records import check_length
 from .settings import DataSettings
 from .sources import load_tables

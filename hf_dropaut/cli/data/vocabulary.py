@@ -7,9 +7,10 @@ from functools import lru_cache
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, trainers
 from transformers import BertTokenizer
 
+from hf_dropaut.progress import with_progress
+
 from .chats import rendered
 from .copies import mark_of
-from .progress import with_progress
 from .splits import Split
 from .text import clean_up
 

@@ -14,13 +14,13 @@ import torch
 from hf_dropaut.errors import DropAutError, brief
 from hf_dropaut.onnx import FULL, QUANTIZED, OnnxModel, export_onnx, require_onnx
 from hf_dropaut.onnx.origin import is_made_from, model_checksum
+from hf_dropaut.progress import with_progress
 from hf_dropaut.saved.checksum import file_hash
 from hf_dropaut.skipping.answers import LIST_LENGTH
 from hf_dropaut.skipping.fit import MIN_ROWS
 from hf_dropaut.skipping.trial import MOST_SEARCHED_ROWS
 
 from ..data.batching import Examples, load_batches, ordered_batches
-from ..data.progress import with_progress
 from ..reporting.onnx_section import write_onnx_section
 from ..storage.folders import CARD_FILE, load_with_sites, read_results, write_results
 from ..storage.ownership import staged

@@ -8,9 +8,9 @@ from accelerate.utils import gather_object
 from torch import Tensor, nn
 
 from hf_dropaut.batches import held_out_pass
+from hf_dropaut.progress import with_progress
 
 from ..data.batching import Examples, ordered_batches
-from ..data.progress import with_progress
 from ..tasks import Task, classification
 
 
