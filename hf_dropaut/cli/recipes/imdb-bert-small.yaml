@@ -8,16 +8,16 @@ config_overrides:
   intermediate_size: 32
   max_position_embeddings: 1024
   attention_probs_dropout_prob: 0.0
-  initializer_range: 0.003  # so that a rare word's random start weighs little
+  layer_norm_eps: 1.0  # so that a rare word's small embedding is not scaled up to unit size
 dataset_name: stanfordnlp/imdb
+validation_fraction: 0.04
 clean_text: true
 max_length: 1024
 variant: bottleneck
 reduction_ratio: 4
 kinds: [element=0.1, token=0.5]
 strength: 1  # from the first step: steering would wait for the second epoch
-num_train_epochs: 4
+num_train_epochs: 2
 per_device_train_batch_size: 64
-learning_rate: 2.0e-3
-weight_decay: 0.5
+learning_rate: 5.0e-3
 lr_scheduler_type: linear
