@@ -16,7 +16,7 @@ MODES = ("steered", "paper")
 SCALINGS = ("train", "test")
 
 MAX_STEERED_RATE = 0.8
-RATE_IF_ZERO = 0.01  # chosen in benchmarks/start-rate
+RATE_IF_ZERO = 0.001  # chosen in benchmarks/start-rate
 MAX_SKIPPED_SHARE = 0.8
 
 KindsChoice = str | Sequence[str] | Mapping[str, float | None]
@@ -47,7 +47,7 @@ class DropAutConfig:
             the architecture's family, or "element" alone for the fixed variant and in paper mode.
         rate: The rate of element dropout at strength 0. With None it is each site's own.
         rate_if_zero: The rate in place of a site's own if that is 0, at which an AD network would learn nothing.
-            With None, patching takes 0.01 if a variant with an AD network is named, and otherwise keeps 0.
+            With None, patching takes 0.001 if a variant with an AD network is named, and otherwise keeps 0.
         constraint: The range (c0, c1) that every rate of element dropout stays in. None is (0, 0.8) when steered,
             widened to hold `rate`, and otherwise (0, 1).
         reduction_ratio: How many times narrower than the site the bottleneck is.

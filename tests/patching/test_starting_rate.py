@@ -44,8 +44,8 @@ def test_a_named_variant_learns(name, variant):
         ("vit", {"variant": "level"}, 0),
         ("vit", {"variant": "units", "rate": 0}, 0),
         ("vit", {"variant": "units", "rate_if_zero": 0.03}, 0.03),
-        ("vit", {"variant": "units", "kinds": {"element": 0.001}}, 0.001),
-        ("vit", {"variant": "units", "constraint": (0, 0.002)}, 0.002),
+        ("vit", {"variant": "units", "kinds": {"element": 0.0005}}, 0.0005),
+        ("vit", {"variant": "units", "constraint": (0, 0.0002)}, 0.0002),
         ("bert", {"variant": "units"}, 0.1),
     ],
 )
