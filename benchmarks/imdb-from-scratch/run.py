@@ -39,10 +39,13 @@ from hf_dropaut.cli.training.settings import TrainSettings
 from hf_dropaut.cli.training.setup import Setup, set_up
 
 FLAGS = {"recipe": "imdb-bert-small", "keep_scale_vectors": True, "no_calibration": True, "mc_samples": 0}
-ORDINARY = {"variant": "fixed", "kinds": None, "strength": None}
+ORDINARY = {"variant": "fixed", "kinds": None}
+TOKENS = {"drop_rate": None, "kinds": ["element=0.1", "token=0.5"], "strength": 1.0}
 RUNS: dict[str, dict[str, Any]] = {
     "recipe": {},
     "level": {"variant": "level"},
+    "token dropout": TOKENS,
+    "token dropout without a network": TOKENS | {"variant": "level"},
     "dropout 0.1": ORDINARY | {"drop_rate": 0.1},
     "dropout 0.3": ORDINARY | {"drop_rate": 0.3},  # the best rate on validation; see tuning.csv
 }

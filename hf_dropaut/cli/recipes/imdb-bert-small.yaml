@@ -15,8 +15,8 @@ clean_text: true
 max_length: 1024
 variant: bottleneck
 reduction_ratio: 4
-kinds: [element=0.1, token=0.5]
-strength: 1  # from the first step: steering would wait for the second epoch
+drop_rate: 0.3
+kinds: [element=0.5]  # the highest rate that steering may reach
 num_train_epochs: 2
 per_device_train_batch_size: 64
 learning_rate: 5.0e-3
