@@ -109,8 +109,9 @@ class _Looping:
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
         """A copy is no part of a run that steers this model, so it is stock unless it has parts that it keeps."""
         state: Any = self.__getstate__()
-        loops = self.dropaut_loop.find_patch_dropout is not None or hasattr(self, SLOT)
-        return _blank, (self.stock_backbone, loops), {key: state[key] for key in state if loops or key != STATE}
+        if self.dropaut_loop.find_patch_dropout is not None or hasattr(self, SLOT):
+            return _blank, (self.stock_backbone,), state
+        return object.__new__, (self.stock_backbone,), {key: state[key] for key in state if key != STATE}
 
 
 class _LoopingTransformers(_Looping):
@@ -209,9 +210,8 @@ def _looping_class(stock: Any, family: Family) -> Any:
     return type(stock.__name__, (_LoopingTransformers, stock), members | {"forward": forward})
 
 
-def _blank(stock: Any, loops: bool) -> Any:
-    backbone = object.__new__(stock)
-    return object.__new__(_looping_class(stock, family_of(backbone))) if loops else backbone
+def _blank(stock: Any) -> Any:
+    return object.__new__(_looping_class(stock, family_of(object.__new__(stock))))
 
 
 def loop_state(backbone: Any) -> LoopState:
