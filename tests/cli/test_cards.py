@@ -128,7 +128,12 @@ def test_users_text_stays_text(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "dataset"), [("imdb-bert-small", "stanfordnlp/imdb"), ("imdb-minilm", "stanfordnlp/imdb"), ("cifar10-vit-tiny", "uoft-cs/cifar10")]
+    ("name", "dataset"),
+    [
+        ("imdb-bert-small", "stanfordnlp/imdb"),
+        ("imdb-minilm", "stanfordnlp/imdb"),
+        ("cifar10-vit-tiny", "uoft-cs/cifar10"),
+    ],
 )
 def test_the_published_cards_are_whole(name, dataset):
     card = ModelCard.load(ROOT / "model_cards" / name / "README.md")

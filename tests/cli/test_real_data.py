@@ -15,7 +15,16 @@ SHORT = ("--max_eval_samples", 300, "--mc_samples", 0)
 
 
 def test_imdb(tmp_path):
-    flags = ("--max_train_samples", 3000, "--max_length", 96, "--num_train_epochs", 3, "--per_device_train_batch_size", 16)
+    flags = (
+        "--max_train_samples",
+        3000,
+        "--max_length",
+        96,
+        "--num_train_epochs",
+        3,
+        "--per_device_train_batch_size",
+        16,
+    )
     results = train(tmp_path, "--recipe", "imdb-bert-small", "--dataset_name", Path(DATA, "imdb"), *flags, *SHORT)
     assert results["test_accuracy"] > 0.65
 
