@@ -16,7 +16,7 @@ test-gpu: $(VENV)/.installed-dev
 	$(BIN)/python benchmarks/variants/time_steps.py --device cuda
 	$(BIN)/python -m benchmarks.skipping.compiled
 	$(BIN)/python -m benchmarks.layers.run
-	$(BIN)/python -m benchmarks.steering-cost.run --layers 12 --width 768 --words 32000 --batch_size 32 --tokens 128 --bf16
+	$(BIN)/python -m benchmarks.steering_cost.run --layers 12 --width 768 --words 32000 --batch_size 32 --tokens 128 --bf16
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

@@ -16,7 +16,7 @@ MODES = ("steered", "paper")
 SCALINGS = ("train", "test")
 
 MAX_STEERED_RATE = 0.8
-RATE_IF_ZERO = 0.001  # chosen in benchmarks/start-rate
+RATE_IF_ZERO = 0.001  # chosen in benchmarks/start_rate
 MAX_SKIPPED_SHARE = 0.8
 
 KindsChoice = str | Sequence[str] | Mapping[str, float | None]

@@ -2,7 +2,7 @@
 
 Three small models are trained once, and their classifiers' inputs are kept in --cache. Each seed is another sample.
 
-    python benchmarks/run-stages/sample_size.py --data FOLDER --cache FOLDER > benchmarks/run-stages/sample_size.csv
+    python benchmarks/run_stages/sample_size.py --data FOLDER --cache FOLDER > benchmarks/run_stages/sample_size.csv
 """
 
 import argparse

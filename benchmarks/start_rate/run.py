@@ -3,7 +3,7 @@
 The runs are `cifar10-vit-tiny` with Bottleneck, cut down to 60 steps on images of 64 pixels. No test row is scored.
 Runs that runs.csv already holds are not repeated.
 
-    python -m benchmarks.start-rate.run --data FOLDER
+    python -m benchmarks.start_rate.run --data FOLDER
 """
 
 import argparse

@@ -4,7 +4,7 @@ The command reads its whole data set and validates on all its validation rows, b
 after training then run on a slice of each split, and their rows are counted. The full-size figures are those counts
 scaled up, times the measured cost of a row.
 
-    python benchmarks/run-stages/measure.py imdb-minilm stanfordnlp/imdb >> benchmarks/run-stages/runs.csv
+    python benchmarks/run_stages/measure.py imdb-minilm stanfordnlp/imdb >> benchmarks/run_stages/runs.csv
 """
 
 import argparse

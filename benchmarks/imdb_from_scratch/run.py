@@ -5,7 +5,7 @@ that saves most of the time: the one block is computed for [CLS] alone, which is
 logits are the stock model's, which is checked. The masks are other draws, so the command differs as another seed would.
 All seeds share one split and one vocabulary. Runs that runs.csv already holds are not repeated.
 
-    python -m benchmarks.imdb-from-scratch.run --data stanfordnlp/imdb
+    python -m benchmarks.imdb_from_scratch.run --data stanfordnlp/imdb
 
 tuning.csv has the single runs that the recipe was chosen from, on validation rows alone. Each is the recipe's model
 with the stock `layer_norm_eps`, and the command's defaults but for the listed flags and a batch of 64. "random" rows
