@@ -12,7 +12,7 @@ import contextlib
 import sys
 import tempfile
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import replace
 from typing import Any
 from unittest.mock import patch
@@ -26,7 +26,7 @@ from hf_dropaut.cli.training.settings import TrainSettings
 
 SLICES = {"train": 128, "validation": 64, "test": 256}
 COLUMNS = "recipe,training_s,test_pass_s,other_passes_s,fixed_s,test_passes,validation_passes,fitted_rows,ratio"
-seconds = Counter[str]()
+seconds = defaultdict[str, float](float)
 rows_read = Counter[str]()
 sizes: dict[str, int] = {}
 

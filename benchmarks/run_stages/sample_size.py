@@ -74,8 +74,8 @@ def main() -> None:
             for seed in range(3):
                 report = fit(saved, rows, seed)
                 before, after = report.before, report.fitted
-                figures = (before.accuracy, after.accuracy - before.accuracy)
-                figures += (before.calibrated_loss, after.calibrated_loss - before.calibrated_loss)
+                figures = [before.accuracy, after.accuracy - before.accuracy]
+                figures += [before.calibrated_loss, after.calibrated_loss - before.calibrated_loss]
                 print(name, rows, seed, *(f"{value:.4f}" for value in figures), report.is_clear_gain, sep=",")
 
 

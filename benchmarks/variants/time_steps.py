@@ -151,7 +151,8 @@ def main() -> None:
     warnings.filterwarnings("ignore", module="hf_dropaut")
 
     cells = []
-    with torch.compiler.config.patch(recompile_limit=64):  # every rival compiles the same functions
+    compiler_config: Any = torch.compiler.config
+    with compiler_config.patch(recompile_limit=64):  # every rival compiles the same functions
         for model in args.models or (["MiniLM", "ViT-tiny"] if on_cpu else ["BERT-base", "ViT-base"]):
             auto = tf.AutoModelForImageClassification if "ViT" in model else tf.AutoModelForSequenceClassification
             stock = auto.from_config(CONFIGS[model]).to(args.device)
