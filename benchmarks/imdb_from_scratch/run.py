@@ -40,7 +40,7 @@ from hf_dropaut.cli.training.setup import Setup, set_up
 
 FLAGS = {"recipe": "imdb-bert-small", "keep_scale_vectors": True, "no_calibration": True, "mc_samples": 0}
 ORDINARY = {"variant": "fixed", "kinds": None}
-TOKENS = {"drop_rate": None, "kinds": ["element=0.1", "token=0.5"], "strength": 1.0}
+TOKENS = {"drop_rate": 0.1, "kinds": ["element=0.1", "token=0.5"], "strength": 1.0}
 RUNS: dict[str, dict[str, Any]] = {
     "recipe": {},
     "level": {"variant": "level"},

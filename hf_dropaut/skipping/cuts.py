@@ -42,10 +42,13 @@ class Room(NamedTuple):
 def room_for(slots: Slots, share: tuple[int, int], floor: int, prefix: int, *, rounds: bool = False) -> Room:
     """A row keeps the fraction `share` of its own length, and at least `floor` tokens. So its batch plays no part."""
     keep, out_of = share
-    width: Any = torch.sym_max(floor, slots.tokens * keep // out_of)
+    # Dynamo makes the built-in functions symbolic by itself, and PyTorch 2.11's refuses the others on fixed sizes.
+    bounds: Any = (max, min) if torch.compiler.is_dynamo_compiling() else (torch.sym_max, torch.sym_min)
+    larger, smaller = bounds
+    width = larger(floor, slots.tokens * keep // out_of)
     if rounds:
         width = (width + _CUDA_MULTIPLE - 1) // _CUDA_MULTIPLE * _CUDA_MULTIPLE
-    width = torch.sym_min(slots.sizes.shape[1], width)
+    width = smaller(slots.sizes.shape[1], width)
     if torch.compiler.is_exporting() and isinstance(width, torch.SymInt) and not torch.onnx.is_in_onnx_export():
         # The exporter cannot prove a minimum's bounds for a named `Dim`, but takes them on trust for a new symbol.
         width = torch.full((), width, device="cpu").item()

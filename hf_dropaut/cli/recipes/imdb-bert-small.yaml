@@ -7,6 +7,7 @@ config_overrides:
   num_attention_heads: 1
   intermediate_size: 32
   max_position_embeddings: 1024
+  hidden_dropout_prob: 0.3
   attention_probs_dropout_prob: 0.0
   layer_norm_eps: 1.0  # so that a rare word's small embedding is not scaled up to unit size
 dataset_name: stanfordnlp/imdb
@@ -15,7 +16,6 @@ clean_text: true
 max_length: 1024
 variant: bottleneck
 reduction_ratio: 4
-drop_rate: 0.3
 kinds: [element=0.5]  # the highest rate that steering may reach
 num_train_epochs: 2
 per_device_train_batch_size: 64
