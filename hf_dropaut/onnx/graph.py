@@ -13,7 +13,7 @@ from PIL import Image
 from torch import Tensor, nn
 from transformers import AutoImageProcessor, AutoTokenizer, PreTrainedModel
 
-from ..batches import logits_of, split_labels
+from ..batches import logits_of
 from ..errors import DropAutError, brief
 from ..skipping import scorers_of
 from ..skipping.backbones import loop_state
@@ -86,7 +86,7 @@ class Classifier(nn.Module):
         if batch is None and (processor := self._saved(AutoImageProcessor, folder, "preprocessor_config.json")):
             batch = processor(Image.new("RGB", (64, 64)), return_tensors="pt")
         if batch is not None:
-            return tuple(named_inputs(split_labels(batch)[0], ["pixel_values"])["pixel_values"].shape[1:])
+            return tuple(named_inputs(batch, ["pixel_values"])["pixel_values"].shape[1:])
         inner = getattr(self.model, "timm_model", self.model)
         if hasattr(inner, "pretrained_cfg"):
             channels, *size = inner.pretrained_cfg["input_size"]

@@ -16,10 +16,9 @@ def record_origin(path: Path, checksum: str) -> None:
     """A protocol buffer's reader merges a message that is appended, so the weights need not be written again."""
     import onnx
 
-    if not is_made_from(path, checksum):
-        entry = onnx.StringStringEntryProto(key="hf_dropaut.model_checksum", value=checksum)
-        with path.open("ab") as file:
-            file.write(onnx.ModelProto(metadata_props=[entry]).SerializeToString())
+    entry = onnx.StringStringEntryProto(key="hf_dropaut.model_checksum", value=checksum)
+    with path.open("ab") as file:
+        file.write(onnx.ModelProto(metadata_props=[entry]).SerializeToString())
 
 
 def is_made_from(path: Path, checksum: str) -> bool:
